@@ -1,0 +1,1 @@
+"""What the operator families share. Only `launch` imports Triton."""

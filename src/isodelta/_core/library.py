@@ -1,0 +1,34 @@
+"""Registration of `torch.ops.isodelta`, and the test for when an eager call may go round it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_LIBRARY = torch.library.Library("isodelta", "FRAGMENT")
+
+
+def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Callable[..., Any]:
+    """Register an operator for the CPU and GPUs."""
+    name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    _LIBRARY.impl(name, run, "CPU")
+    _LIBRARY.impl(name, run, "CUDA")
+    torch.library.register_fake(f"isodelta::{name}", fake, lib=_LIBRARY)
+    return getattr(torch.ops.isodelta, name).default
+
+
+def needs_dispatch(*tensors: Tensor | None) -> bool:
+    """Whether autograd, a tracer or a tensor subclass must see this call. The dispatcher costs several microseconds."""
+    if (
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+    ):
+        return True
+    grad = torch.is_grad_enabled()
+    for x in tensors:
+        if x is not None and (type(x) not in (Tensor, torch.nn.Parameter) or (grad and x.requires_grad) or x.is_meta):
+            return True
+    return False

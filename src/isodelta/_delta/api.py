@@ -1,0 +1,126 @@
+"""The public gated delta rule."""
+
+from dataclasses import KW_ONLY, dataclass
+
+import torch
+from torch import Tensor
+
+from isodelta._core import checks, library
+from isodelta._delta import ops, validate
+from isodelta._delta.call import GateForm
+
+
+@dataclass(frozen=True, eq=False)
+class Gates:
+    """Makes a call take g and beta as raw logits, and apply the model's gate formulas in fp32.
+
+        log decay = -exp(A_log) * softplus(g + dt_bias)
+                    lower_bound * sigmoid(exp(A_log) * (g + dt_bias))      with `lower_bound`
+        strength  = beta_scale * sigmoid(beta)
+
+    `A_log` and `dt_bias` are [HV], and are read at each call.
+    """
+
+    A_log: Tensor
+    dt_bias: Tensor | None = None
+    _: KW_ONLY
+    beta_scale: float = 1.0
+    lower_bound: float | None = None
+
+
+def gated_delta_rule(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    *,
+    scale: float | None = None,
+    normalize_qk: bool = True,
+    gates: Gates | None = None,
+    cu_seqlens: Tensor | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    state_v_first: bool = False,
+) -> tuple[Tensor, Tensor | None]:
+    """The gated delta rule. For each value head, with a state S of K x V:
+
+        S <- exp(g_t) S;    S <- S + beta_t k_t (v_t - S^T k_t)^T;    o_t = scale S^T q_t
+
+    Args:
+        q, k: [B, T, H, K] in bf16, fp16 or fp32, with K up to 256.
+        v: [B, T, HV, V] in q's dtype, with V up to 512. Value head j uses key head j // (HV / H).
+        g: [B, T, HV], the log decay, from -inf to 0.
+        beta: [B, T, HV], the write strength, from 0 to 2.
+        scale: K ** -0.5 by default.
+        normalize_qk: divide each q and k by sqrt(sum of its squares + 1e-6). Without it the rule diverges once
+            beta |k|^2 passes 2.
+        gates: makes g and beta raw logits.
+        cu_seqlens: [N + 1] int32 or int64 offsets of N sequences that lie end to end in a batch of one. Rows
+            outside them come back zero.
+        initial_state: [N, HV, K, V], zero by default. N is B without `cu_seqlens`.
+        output_final_state: also return each sequence's last state, in fp32.
+        state_v_first: both states are [N, HV, V, K].
+
+    Returns:
+        o, with v's shape and dtype, and the final state or None.
+    """
+    if gates is None:
+        form = GateForm()
+    elif isinstance(gates, Gates):
+        checks.tensor("A_log", gates.A_log, checks.FLOATS)
+        form = GateForm(gates.A_log, gates.dt_bias, gates.lower_bound, checks.number("beta_scale", gates.beta_scale))
+    else:
+        raise TypeError(f"gates is a {type(gates).__name__}; it must be an isodelta.Gates or None")
+    return apply(
+        q, k, v, g, beta, form, scale, normalize_qk, cu_seqlens, initial_state, output_final_state, state_v_first
+    )
+
+
+def apply(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    gates: GateForm,
+    scale: float | None,
+    normalize: bool,
+    cu_seqlens: Tensor | None,
+    initial: Tensor | None,
+    keep_state: bool,
+    v_first: bool,
+) -> tuple[Tensor, Tensor | None]:
+    """`gated_delta_rule`, for callers that fuse only one of the two gates."""
+    if torch._C._is_any_autocast_enabled():
+        q, k, v = map(_autocast, (q, k, v))
+    sequences = validate.tokens(q, k, v, g, beta, cu_seqlens)
+    validate.gates(gates, v)
+    checks.flag("normalize_qk", normalize)
+    checks.flag("output_final_state", keep_state)
+    checks.flag("state_v_first", v_first)
+    if initial is not None:
+        validate.state("initial_state", initial, k, v, sequences, v_first)
+    scale = q.shape[3] ** -0.5 if scale is None else checks.number("scale", scale)
+
+    tensors = (q, k, v, g, beta, cu_seqlens, initial, gates.A_log, gates.dt_bias)
+    forward = ops.forward_op if library.needs_dispatch(*tensors) else ops.forward
+    out, state = forward(*tensors, gates.lower_bound, gates.beta_scale, scale, normalize, v_first, keep_state)
+    return out, state if keep_state else None
+
+
+def _autocast(x: Tensor) -> Tensor:
+    """q, k and v are operands of matrix products, so they follow autocast. Gates and states never do."""
+    if (
+        isinstance(x, Tensor)
+        and x.dtype in checks.FLOATS
+        and not x.is_meta
+        and torch.is_autocast_enabled(x.device.type)
+    ):
+        return x.to(torch.get_autocast_dtype(x.device.type))
+    return x
+
+
+def gated_delta_rule_path(k: Tensor, v: Tensor) -> ops.Path:
+    """Which kernels `gated_delta_rule` runs on such keys and values: "hopper", "portable" or "cpu"."""
+    return ops.choose_path(k.device, k.dtype, k.shape[-1], v.shape[-1])

@@ -1,0 +1,5 @@
+"""What differs between Triton releases."""
+
+
+def supported() -> bool:
+    return False
