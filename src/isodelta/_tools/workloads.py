@@ -1,0 +1,66 @@
+"""The shapes and input distributions on which every library is timed."""
+
+import itertools
+import math
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+HEADS = [(2, 8), (4, 16), (16, 16), (16, 32), (16, 48), (16, 64)]  # Qwen3.5's sizes, whole and split over GPUs
+LENGTHS = {
+    "1x2048": [2048],
+    "1x8192": [8192],
+    "1x32768": [32768],
+    "4x8192": [8192] * 4,
+    "8x1024": [1024] * 8,
+    "ragged": [6151, 37, 2980, 411, 1, 3333, 1290, 64, 905, 1212],
+}
+
+
+@dataclass
+class Prefill:
+    q: Tensor  # [1, T, H, K]
+    k: Tensor
+    v: Tensor  # [1, T, HV, V]
+    g: Tensor  # [1, T, HV], the log decay
+    beta: Tensor
+    state: Tensor  # [N, HV, K, V]
+    cu_seqlens: Tensor
+    lengths: list[int]
+    normalize: bool  # q and k are raw, and the library must normalise them
+
+
+def prefill(
+    lengths: list[int],
+    heads: int,
+    v_heads: int,
+    *,
+    normalize: bool = False,
+    key_dim: int = 128,
+    value_dim: int = 128,
+    dtype: torch.dtype = torch.bfloat16,
+    device: torch.device | str = "cuda",
+    seed: int = 0,
+) -> Prefill:
+    """The distribution of FlashQLA's benchmark: three heads in four decay slowly, and the fourth never."""
+    torch.manual_seed(seed)
+    total = sum(lengths)
+    with torch.device(device):
+        q, k = torch.randn(2, 1, total, heads, key_dim)
+        if not normalize:
+            q, k = F.normalize(q, dim=-1), F.normalize(k, dim=-1)
+        g = F.logsigmoid(torch.randn(1, total, v_heads)) / 16
+        g[..., torch.randperm(v_heads)[math.ceil(0.75 * v_heads) :]] = 0
+        return Prefill(
+            q=q.to(dtype),
+            k=k.to(dtype),
+            v=torch.randn(1, total, v_heads, value_dim, dtype=dtype),
+            g=g,
+            beta=torch.randn(1, total, v_heads).sigmoid(),
+            state=torch.randn(len(lengths), v_heads, key_dim, value_dim),
+            cu_seqlens=torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32),
+            lengths=lengths,
+            normalize=normalize,
+        )

@@ -1,0 +1,1 @@
+"""Other libraries' functions, with their own arguments, defaults, layouts and results. One module for each library."""

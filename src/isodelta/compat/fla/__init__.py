@@ -1,0 +1,1 @@
+"""The functions of flash-linear-attention 0.6."""

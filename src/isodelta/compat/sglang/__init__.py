@@ -1,0 +1,1 @@
+"""The functions of SGLang 1.0."""

@@ -1,0 +1,1 @@
+"""The functions of vLLM 0.36."""
