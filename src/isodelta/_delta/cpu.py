@@ -1,7 +1,7 @@
 """The delta rule in chunked PyTorch.
 
 Many of torch's CPU kernels round differently with an element's position, a tensor's strides or the thread count. So
-every tile is copied into fresh fp32 buffers of one fixed shape, batched products always have two or more entries, and
+every chunk is copied into fresh fp32 buffers of one fixed shape, batched products always have two or more entries, and
 the only functions used are exp, log, log1p and those that IEEE 754 defines.
 """
 
@@ -9,7 +9,7 @@ import contextlib
 import itertools
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -17,6 +17,7 @@ from torch import Tensor
 
 from isodelta._delta.call import EPSILON, GATE_FLOOR, TILE, Call, GateForm
 
+CHUNK = TILE // 2  # tokens; on a CPU the smaller triangles save more than the extra steps cost
 _BLOCK_FLOATS = 2**20  # about what one thread works on at a time, so that it stays in cache; no effect on the bits
 _NEGLIGIBLE = -80.0  # a smaller log decay counts as a reset: subnormal numbers are slow
 
@@ -28,8 +29,8 @@ class Sequence(NamedTuple):
     length: int
 
 
-class Tiles(NamedTuple):
-    """What the chain needs, as [tiles, streams, ...]. G is the cumulative log decay, and D_ij = exp(G_i - G_j)."""
+class Chunks(NamedTuple):
+    """What the chain needs, as [chunks, streams, ...]. G is the cumulative log decay, and D_ij = exp(G_i - G_j)."""
 
     read_keys: Tensor  # exp(G) k
     queries: Tensor  # scale exp(G) q
@@ -40,59 +41,70 @@ class Tiles(NamedTuple):
 
 
 class Window:
-    """The same run of tiles in each of several sequences."""
+    """The same run of chunks in each of several sequences, longest first."""
 
-    def __init__(self, sequences: list[Sequence], tiles: range) -> None:
-        self.sequences, self.tiles = sequences, tiles
-        _, rows, starts, lengths = torch.tensor(sequences).T[:, :, None]
-        # Rows that no sequence reaches are not even gathered.
-        self.height = min(TILE, sequences[0].length - tiles.start * TILE)
-        position = torch.arange(tiles.start * TILE, tiles.stop * TILE).view(-1, 1, TILE)[..., : self.height]
-        self.index = (rows, starts + torch.minimum(position, lengths - 1))
-        self.dead = position >= lengths if sequences[-1].length < (tiles.stop - 1) * TILE + self.height else None
+    def __init__(self, sequences: list[Sequence], chunks: range) -> None:
+        self.sequences, self.chunks = sequences, chunks
+        first, stop = chunks.start * CHUNK, min(chunks.stop * CHUNK, sequences[0].length)
+        self.tokens = stop - first
+        self.dead: Tensor | None = None
+        _, row, start, length = sequences[0]
+        if all(s[1:] == (row + i, start, length) for i, s in enumerate(sequences)):
+            self.index: tuple[Any, Any] = (slice(row, row + len(sequences)), slice(start + first, start + stop))
+        else:
+            _, rows, starts, lengths = torch.tensor(sequences).T[:, :, None]
+            position = torch.arange(first, stop)
+            self.index = (rows, starts + torch.minimum(position, lengths - 1))
+            self.dead = position >= lengths
 
-    def pad(self, rows: Tensor, into: Tensor) -> Tensor:
-        """[tiles, sequences, height, heads, width] to [tiles, sequences, heads, TILE, padded], zeros filling up."""
+    def cut(self, rows: Tensor, width: int, dtype: torch.dtype) -> Tensor:
+        """[sequences, tokens, heads, any width] to [chunks, sequences, heads, CHUNK, width], zeros filling up."""
+        sequences, tokens, heads, used = rows.shape
         if self.dead is not None:
-            rows[self.dead] = 0
-        if self.height < TILE or rows.shape[4] < into.shape[4]:
-            into.zero_()
-        into[:, :, :, : self.height, : rows.shape[4]] = rows.transpose(2, 3)
-        return into
+            rows[self.dead] = 0  # a gathered copy
+        if tokens % CHUNK or used < width:
+            rows = F.pad(rows, (0, width - used, 0, 0, 0, -tokens % CHUNK))
+        rows = rows.view(sequences, -1, CHUNK, heads, width).permute(1, 0, 3, 2, 4)
+        return rows.to(dtype, memory_format=torch.contiguous_format, copy=True)
 
     def load(self, x: Tensor) -> Tensor:
-        shape = (len(self.tiles), len(self.sequences), x.shape[2], TILE, _padded(x.shape[3]))
-        return self.pad(x[self.index], x.new_empty(shape, dtype=torch.float32))
+        return self.cut(x[self.index], _padded(x.shape[3]), torch.float32)
 
-    def store(self, x: Tensor, tiles: Tensor) -> None:
-        rows = tiles[:, :, :, : self.height, : x.shape[3]].transpose(2, 3).to(x.dtype)
+    def store(self, x: Tensor, chunks: Tensor) -> None:
+        """The inverse of `load`."""
+        rows = chunks.view(len(self.chunks), len(self.sequences), x.shape[2], CHUNK, -1).permute(1, 0, 3, 2, 4)
+        rows = rows.to(x.dtype).flatten(1, 2)[:, : self.tokens, :, : x.shape[3]]
         if self.dead is None:
             x[self.index] = rows
         else:
-            live = (~self.dead).nonzero(as_tuple=True)
-            x[self.index[0][live[1], 0], self.index[1][live]] = rows[live]
+            sequence, token = (~self.dead).nonzero(as_tuple=True)
+            x[self.index[0][sequence, 0], self.index[1][sequence, token]] = rows[sequence, token]
 
 
 def forward(call: Call) -> None:
-    with torch.no_grad(), _plain_fp32():
+    with torch.inference_mode(), _plain_fp32():
         for group in groups(call, requests(call, call.out)):
             state = first_state(call, group)
             for window in windows(call, group):
                 _run_window(call, window, state[: len(window.sequences)])
-            _keep_last_state(call, group, state)
+            _keep_checkpoints(call, group, state)
+            if call.final is not None:
+                _write_states(call.final, _slots(group, call.final_slots), state)
 
 
 @contextlib.contextmanager
 def _plain_fp32() -> Iterator[None]:
     """Autocast and `set_float32_matmul_precision` would each round the products' operands."""
-    matmul = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
-    precision = matmul.fp32_precision
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(torch._C._DisableAutocast())
-        if precision in ("bf16", "tf32"):
-            matmul.fp32_precision = "ieee"
-            stack.callback(setattr, matmul, "fp32_precision", precision)
-        yield
+    precision = torch._C._get_fp32_precision_getter("mkldnn", "matmul")
+    reduced = precision in ("bf16", "tf32")
+    try:
+        if reduced:
+            torch._C._set_fp32_precision_setter("mkldnn", "matmul", "ieee")
+        with torch._C._DisableAutocast():
+            yield
+    finally:
+        if reduced:
+            torch._C._set_fp32_precision_setter("mkldnn", "matmul", precision)
 
 
 # The schedule. Nothing here affects the bits.
@@ -119,9 +131,9 @@ def requests(call: Call, *outputs: Tensor) -> list[Sequence]:
 
 
 def _capacity(call: Call) -> int:
-    """How many tiles, each with all its heads, to work on at once."""
+    """How many chunks, each with all its heads, to work on at once."""
     key_dim, value_dim = _padded(call.k.shape[3]), _padded(call.v.shape[3])
-    floats = call.v.shape[2] * (TILE * (4 * key_dim + 2 * value_dim + 4 * TILE) + key_dim * value_dim)
+    floats = call.v.shape[2] * (CHUNK * (4 * key_dim + 2 * value_dim + 4 * CHUNK) + key_dim * value_dim)
     return max(1, _BLOCK_FLOATS * min(torch.get_num_threads(), 8) // floats)
 
 
@@ -131,12 +143,12 @@ def groups(call: Call, sequences: list[Sequence]) -> list[list[Sequence]]:
 
 
 def windows(call: Call, group: list[Sequence]) -> Iterator[Window]:
-    """Covers the group's tiles in order. The sequences still running are always the first few."""
-    tile, capacity = 0, _capacity(call)
-    while group := [s for s in group if s.length > tile * TILE]:
-        stop = min(tile + max(1, capacity // len(group)), math.ceil(group[-1].length / TILE))
-        yield Window(group, range(tile, stop))
-        tile = stop
+    """Covers the group's chunks in order. The sequences still running are always the first few."""
+    chunk, capacity = 0, _capacity(call)
+    while group := [s for s in group if s.length > chunk * CHUNK]:
+        stop = min(chunk + max(1, capacity // len(group)), math.ceil(group[-1].length / CHUNK))
+        yield Window(group, range(chunk, stop))
+        chunk = stop
 
 
 def _padded(size: int) -> int:
@@ -151,31 +163,37 @@ def first_state(call: Call, group: list[Sequence]) -> Tensor:
     key_dim, (_, _, v_heads, value_dim) = call.k.shape[3], call.v.shape
     state = call.v.new_zeros((len(group), v_heads, _padded(key_dim), _padded(value_dim)), dtype=torch.float32)
     if call.initial is not None:
-        numbers = [s.number for s in group]
-        slots = numbers if call.initial_slots is None else call.initial_slots[numbers].tolist()
-        state[:, :, :key_dim, :value_dim] = call.initial[slots]
+        state[:, :, :key_dim, :value_dim] = call.initial[_slots(group, call.initial_slots)]
     return state
 
 
+def _slots(group: list[Sequence], table: Tensor | None) -> list[int]:
+    numbers = [s.number for s in group]
+    return numbers if table is None else table[numbers].tolist()
+
+
 def _write_states(pool: Tensor, rows: list[int], states: Tensor) -> None:
-    states = states[:, :, : pool.shape[2], : pool.shape[3]]
-    for i, row in enumerate(rows):
-        if 0 <= row < pool.shape[0]:
-            pool[row] = states[i]
+    """Skips the rows that are out of range."""
+    size, _, key_dim, value_dim = pool.shape
+    states = states[:, :, :key_dim, :value_dim]
+    if rows[0] >= 0 and rows[-1] < size and rows == list(range(rows[0], rows[0] + len(rows))):
+        pool[rows[0] : rows[-1] + 1] = states
+        return
+    for row, state in zip(rows, states, strict=True):
+        if 0 <= row < size:
+            pool[row] = state
 
 
-def _keep_checkpoints(call: Call, sequences: list[Sequence], tiles: list[int | None], state: Tensor) -> None:
-    if call.checkpoints is not None and call.checkpoint_rows is not None:
-        firsts = [(s.row * call.q.shape[1] + s.start) // TILE + s.number for s in sequences]
-        rows = [-1 if t is None else int(call.checkpoint_rows[i + t]) for i, t in zip(firsts, tiles, strict=True)]
-        _write_states(call.checkpoints, rows, state)
-
-
-def _keep_last_state(call: Call, group: list[Sequence], state: Tensor) -> None:
-    _keep_checkpoints(call, group, [None if s.length % TILE else s.length // TILE for s in group], state)
-    if call.final is not None:
-        numbers = [s.number for s in group]
-        _write_states(call.final, numbers if call.final_slots is None else call.final_slots[numbers].tolist(), state)
+def _keep_checkpoints(call: Call, sequences: list[Sequence], states: Tensor, position: int | None = None) -> None:
+    """`states` are those after `position` tokens or, by default, after each sequence's last."""
+    if call.checkpoints is None or call.checkpoint_rows is None:
+        return
+    rows = []
+    for s in sequences:
+        tile, rest = divmod(s.length if position is None else position, TILE)
+        entry = (s.row * call.q.shape[1] + s.start) // TILE + s.number + tile
+        rows.append(-1 if rest else int(call.checkpoint_rows[entry]))
+    _write_states(call.checkpoints, rows, states)
 
 
 # The arithmetic.
@@ -214,37 +232,38 @@ def _product(a: Tensor, b: Tensor, into: Tensor | None = None, sign: int = 1) ->
     return torch.bmm(a, b)[:1] if into is None else into.copy_(torch.baddbmm(into, a, b, alpha=sign)[:1])
 
 
-def _prepare(call: Call, window: Window) -> Tiles:
-    """Everything that needs no state. Axes are [tiles and sequences and key heads, value heads of one, TILE, ...]."""
+def _prepare(call: Call, window: Window) -> Chunks:
+    """Everything that needs no state. Axes are [chunks and sequences and key heads, value heads of one, CHUNK, ...]."""
     q, k = window.load(call.q).flatten(0, 2), window.load(call.k).flatten(0, 2)
     gates = _gates(call.g[window.index], call.beta[window.index], call.gates)
-    gates = window.pad(gates, gates.new_empty(*gates.shape[:2], gates.shape[3], TILE, 2)).view(k.shape[0], -1, TILE, 2)
-    total, beta = gates[..., :1].cumsum(2), gates[..., 1:].float()
+    g, beta = window.cut(gates, 2, torch.float64).view(k.shape[0], -1, CHUNK, 2).split_with_sizes((1, 1), 3)
+    total, beta = g.cumsum(2), beta.float()
     if call.normalize:
         q /= (q * q).sum(2, keepdim=True).add_(EPSILON).sqrt_()
         k /= (k * k).sum(2, keepdim=True).add_(EPSILON).sqrt_()
     q *= call.scale
 
-    between, since_start = _decay(total - total.mT), _decay(total)
-    scores = (_product(q, k.mT)[:, None] * between).tril_()
-    lower = (_product(k, k.mT)[:, None] * between).mul_(beta)
+    between, since_start, transposed = _decay(total - total.mT), _decay(total), k.mT
+    scores = (_product(q, transposed).unsqueeze(1) * between).tril_()
+    lower = (_product(k, transposed).unsqueeze(1) * between).mul_(beta)
     # LAPACK is column-major: in the transposed system nothing is copied.
-    identity = torch.eye(TILE, dtype=k.dtype)
+    identity = torch.eye(CHUNK, dtype=k.dtype, device=k.device)
     inverse = torch.linalg.solve_triangular(lower.mT, identity, upper=True, unitriangular=True).mT
 
-    q, k = q[:, None], k[:, None]
+    q, k = q.unsqueeze(1), k.unsqueeze(1)
     to_end = between[:, :, -1, :, None]
     parts = (k * since_start, q * since_start, k * to_end, inverse.mul_(beta.mT), scores, since_start[:, :, -1:])
-    return Tiles(*(x.view(len(window.tiles), -1, *x.shape[2:]) for x in parts))
+    return Chunks(*(x.view(len(window.chunks), -1, x.shape[2], x.shape[3]) for x in parts))
 
 
 def _run_window(call: Call, window: Window, states: Tensor) -> None:
     """The chain: advances `states` in place, and stores the output."""
-    values, state, outputs = window.load(call.v), states.flatten(0, 1), []
-    steps = zip(window.tiles, values.flatten(1, 2), *_prepare(call, window), strict=True)
-    for tile, v, read_keys, queries, write_keys, solved, scores, decay in steps:
-        _keep_checkpoints(call, window.sequences, [tile] * len(window.sequences), states)
+    state, outputs = states.flatten(0, 1), []
+    parts = (window.load(call.v).flatten(1, 2), *_prepare(call, window))
+    for chunk, *step in zip(window.chunks, *(x.unbind() for x in parts), strict=True):
+        v, read_keys, queries, write_keys, solved, scores, decay = step
+        _keep_checkpoints(call, window.sequences, states, chunk * CHUNK)
         written = _product(solved, _product(read_keys, state, v, -1))
         outputs.append(_product(scores, written, _product(queries, state)))
         _product(write_keys.mT, written, state.mul_(decay))
-    window.store(call.out, torch.stack(outputs).view(values.shape))
+    window.store(call.out, torch.stack(outputs) if len(outputs) > 1 else outputs[0])
