@@ -52,8 +52,8 @@ class Window:
         if all(s[1:] == (row + i, start, length) for i, s in enumerate(sequences)):
             self.index: tuple[Any, Any] = (slice(row, row + len(sequences)), slice(start + first, start + stop))
         else:
-            _, rows, starts, lengths = torch.tensor(sequences).T[:, :, None]
-            position = torch.arange(first, stop)
+            _, rows, starts, lengths = torch.tensor(sequences, device="cpu").T[:, :, None]
+            position = torch.arange(first, stop, device="cpu")
             self.index = (rows, starts + torch.minimum(position, lengths - 1))
             self.dead = position >= lengths
 
@@ -134,7 +134,7 @@ def _capacity(call: Call) -> int:
     """How many chunks, each with all its heads, to work on at once."""
     key_dim, value_dim = _padded(call.k.shape[3]), _padded(call.v.shape[3])
     floats = call.v.shape[2] * (CHUNK * (4 * key_dim + 2 * value_dim + 4 * CHUNK) + key_dim * value_dim)
-    return max(1, _BLOCK_FLOATS * min(torch.get_num_threads(), 8) // floats)
+    return max(1, _BLOCK_FLOATS * min(torch.get_num_threads(), 4) // floats)
 
 
 def groups(call: Call, sequences: list[Sequence]) -> list[list[Sequence]]:
