@@ -1,5 +1,7 @@
 """The delta rule's checks: of forms before every call, and of values where they are wanted."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -35,9 +37,11 @@ def tokens(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, cu_seqlens:
     return checks.packing(cu_seqlens, batch, device)
 
 
-def state(name: str, x: Tensor, k: Tensor, v: Tensor, rows: int | None, v_first: bool) -> None:
+def state(
+    name: str, x: Tensor, k: Tensor, v: Tensor, rows: int | None, v_first: bool, dtypes: Sequence[torch.dtype] = FLOATS
+) -> None:
     """A state for each of `rows` sequences or, with None, a pool of any size."""
-    checks.tensor(name, x, FLOATS, k.device)
+    checks.tensor(name, x, dtypes, k.device)
     key_dim, (_, _, v_heads, value_dim) = k.shape[3], v.shape
     axes, sizes = ("N, HV, V, K", (value_dim, key_dim)) if v_first else ("N, HV, K, V", (key_dim, value_dim))
     checks.rank(name, x, axes)
@@ -67,7 +71,7 @@ def values(call: Call) -> None:
             slots = torch.where(call.initial_slots < 0, -1, slots)
         checks.slots("the final state's slots", slots, len(call.final), written=True)
     if call.gates.A_log is None:
-        g = call.g[_live_rows(call)]
+        g = call.g[live_rows(call)]
         if call.gates.linear and (wrong := g[(g < 0) | (g > 1)]).numel():
             raise ValueError(
                 f"g holds {wrong[0]:.4g}; here it is a linear decay, exp(log decay), so it must be in [0, 1]"
@@ -83,7 +87,7 @@ def divergence(call: Call) -> None:
     fresh = [call.out] if call.final is None or call.final_slots is not None else [call.out, call.final]
     if all(x.isfinite().all() for x in fresh):
         return
-    live = _live_rows(call)
+    live = live_rows(call)
     beta = call.beta[live].float()
     if call.gates.beta_scale is not None:
         beta = call.gates.beta_scale * beta.sigmoid()
@@ -96,7 +100,7 @@ def divergence(call: Call) -> None:
         )
 
 
-def _live_rows(call: Call) -> Tensor:
+def live_rows(call: Call) -> Tensor:
     """[B, T]: the rows that belong to a request. The others may hold anything."""
     batch, length = call.g.shape[:2]
     device = call.g.device
