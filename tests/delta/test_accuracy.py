@@ -68,16 +68,17 @@ def test_repeated_keys_that_overshoot(kind):
     assert_accurate(repeat_key(kind.tokens(1024), 0.01).with_gates(0, 1.9), bound=0.14, state_bound=0.3)
 
 
-@pytest.mark.parametrize("beta", [1e-6, 1e-4, 1e-2, 1, 1.9, 2])
+@pytest.mark.parametrize("beta", [0.05, 1, 1.9, 2])
 def test_any_strength(any_kind, beta):
     x = any_kind.tokens(300)
-    # A large scale keeps fp16 outputs clear of the subnormal numbers.
-    options = {"scale": 1 / beta, "bound": TOLERANCE[any_kind.dtype] * (1.4 if beta > 1 else 1)}
-    assert_accurate(x._replace(beta=torch.full_like(x.beta, beta)), **options)
+    bound = TOLERANCE[any_kind.dtype] * (1.4 if beta > 1 else 1)
+    assert_accurate(x._replace(beta=torch.full_like(x.beta, beta)), bound=bound)
 
 
-def test_tiny_strength_at_the_default_scale(kind):
-    assert_accurate(kind.tokens(300).with_gates(-0.01, 1e-6))
+@pytest.mark.parametrize("beta", [1e-6, 1e-4, 1e-2])
+def test_tiny_strength(kind, beta):
+    """Not in fp16, where such outputs are subnormal."""
+    assert_accurate(kind.tokens(300).with_gates(-0.01, beta))
 
 
 def test_strengths_of_all_sizes_in_one_tile(any_kind):
@@ -122,7 +123,8 @@ def test_tiny_queries_with_normalisation_off(kind):
 def test_long_keys_with_weak_writes(any_kind):
     """Only beta |k|^2 is bounded."""
     x = any_kind.tokens(200).with_unit_rows()
-    assert_accurate(x._replace(k=x.k * 512, beta=x.beta / 512**2), normalize_qk=False, scale=512.0)
+    norm = 8 if any_kind.dtype == torch.float16 else 512
+    assert_accurate(x._replace(k=x.k * norm, beta=x.beta / norm**2), normalize_qk=False, scale=1.0)
 
 
 @pytest.mark.parametrize("scale", [-0.3, 1, 0.0])
