@@ -33,3 +33,14 @@ def poisoned():
     torch.use_deterministic_algorithms(True, warn_only=True)
     yield
     torch.use_deterministic_algorithms(False)
+
+
+if os.environ.get("TRITON_INTERPRET") == "1":
+    from triton.runtime import interpreter
+
+    def _patch_tensor(tensor, scope, original=interpreter._patch_lang_tensor):
+        """Triton 3.6 turns a loop's bounds into integers in a way that NumPy 2.4 refuses."""
+        original(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    interpreter._patch_lang_tensor = _patch_tensor
