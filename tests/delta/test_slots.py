@@ -66,13 +66,13 @@ def test_negative_slot_means_no_request(kind, packed):
 
 
 def test_sliced_slots(kind):
-    x, pool = kind.tokens(328), kind.states(9)
+    x, pool = kind.tokens(328), kind.states(13)
     o, final = run(x, OFFSETS, pool[1:5])
-    numbers = kind.indices(range(9))
+    numbers = kind.indices(range(13))
     assert_same_bits(
-        call(x, OFFSETS, initial=pool, final=pool, initial_slots=numbers[1:5], final_slots=numbers[1::2]), o
+        call(x, OFFSETS, initial=pool, final=pool, initial_slots=numbers[1:5], final_slots=numbers[5::2]), o
     )
-    assert_same_bits(pool[1::2], final)
+    assert_same_bits(pool[5::2], final)
 
 
 @pytest.mark.parametrize("offsets", [[0, 70, 200, 200, 328], [5, 133, 197, 328], None], ids=str)

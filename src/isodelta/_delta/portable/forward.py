@@ -1,0 +1,117 @@
+"""The forward's launches."""
+
+import math
+
+import torch
+import triton
+from torch import Tensor
+
+from isodelta._core.launch import Launcher
+from isodelta._delta.call import TILE, Call
+from isodelta._delta.portable import chain, config, plan, prepare, tiles
+
+SCRATCH_FLOOR = 32 * 2**20  # scratch may take this many bytes, or as many as the output
+
+_plan, _prepare, _chain = Launcher(plan.plan), Launcher(prepare.prepare), Launcher(chain.chain)
+
+
+def forward(call: Call) -> None:
+    batch, length, heads, key_dim = call.q.shape
+    _, _, v_heads, value_dim = call.v.shape
+    if batch == 0:
+        return
+    sizes = config.choose(config.gpu_of(call.q.device), call.q.dtype, key_dim, value_dim)
+    q, k, v = (
+        x if addressable(x) else x.clone(memory_format=torch.contiguous_format) for x in (call.q, call.k, call.v)
+    )
+    out = call.out if addressable(call.out) else call.out.new_empty(call.out.shape)
+    sequence_table, tile_table = make_plan(call)
+
+    windows, size = _cut_windows(call, sequence_table.nbytes + tile_table.nbytes)
+    matrices = q.new_empty(v_heads * (size + TILE) * tiles.TRIANGLE.value)
+    scales = q.new_empty(v_heads * (size + TILE) * tiles.SCALES.value, dtype=torch.float32)
+    carry = scales.new_empty(2 * v_heads * key_dim * value_dim) if windows > 1 else scales
+
+    form, shape = call.gates, (length, v_heads, v_heads // heads)
+    qk_strides = (*row_strides(q), *row_strides(k))
+    pools = (call.initial, call.final, call.checkpoints)
+    pool_strides = [stride for x in pools for stride in ((0, 0, 0, 0) if x is None else x.stride())]
+    blocks = (call.sequences + 2) * v_heads * triton.cdiv(value_dim, sizes.block_v)
+    for window in range(windows):
+        entries = min(size // TILE + call.sequences, len(tile_table) - window * size // TILE)
+        _prepare(
+            (entries * v_heads, 1, 1),
+            *(q, k, matrices, scales, tile_table, call.g, call.beta, form.A_log, form.dt_bias),
+            *(*qk_strides, *call.g.stride(), *call.beta.stride(), _stride(form.A_log), _stride(form.dt_bias)),
+            *(_float(form.lower_bound), _float(form.beta_scale), float(call.scale), int(call.normalize)),
+            *(*shape, window * size, size),
+            *(form.linear, key_dim, sizes.block_k, sizes.precision),
+            num_stages=1,
+        )
+        _chain(
+            (blocks, 1, 1),
+            *(q, k, v, out, matrices, scales, sequence_table, carry, *pools),
+            *(call.checkpoint_rows, _stride(call.checkpoint_rows), _rows(call.checkpoints)),
+            *(*qk_strides, *row_strides(v), *row_strides(out)),
+            *(*shape, window, size, windows - 1, *pool_strides),
+            *(key_dim, value_dim, sizes.block_k, sizes.block_v, sizes.precision),
+            num_warps=sizes.warps,
+            num_stages=sizes.stages,
+        )
+    if out is not call.out:
+        call.out.copy_(out)
+
+
+def make_plan(call: Call) -> tuple[Tensor, Tensor]:
+    batch, length = call.q.shape[:2]
+    count = call.sequences
+    tile_count = batch * length // TILE + count
+    sequence_table = call.q.new_empty((count + 2, plan.SEQUENCE_FIELDS.value), dtype=torch.int64)
+    tile_table = sequence_table.new_empty((tile_count, plan.TILE_FIELDS.value))
+    indices = (call.cu_seqlens, call.initial_slots, call.final_slots)
+    _plan(
+        (triton.cdiv(tile_count + 2, plan.BLOCK.value), 1, 1),
+        *(sequence_table, tile_table, *indices, *map(_stride, indices)),
+        *(_rows(call.initial), _rows(call.final), count, length, tile_count),
+    )
+    return sequence_table, tile_table
+
+
+def _cut_windows(call: Call, used: int) -> tuple[int, int]:
+    """The number and size of the stretches of the flattened batch that take turns in the scratch memory."""
+    batch, length, v_heads, value_dim = call.v.shape
+    tile_count = max(1, triton.cdiv(batch * length, TILE))
+    tile_bytes = TILE * v_heads * (tiles.TRIANGLE.value * call.v.itemsize + tiles.SCALES.value * 4)
+    room = max(call.out.nbytes, SCRATCH_FLOOR) - used - tile_bytes  # a window's last tile may jut out
+    if tile_count * tile_bytes <= room:
+        return 1, tile_count * TILE
+    room -= 2 * v_heads * call.k.shape[3] * value_dim * 4
+    windows = triton.cdiv(tile_count, max(1, room // tile_bytes))
+    return windows, triton.cdiv(tile_count, windows) * TILE
+
+
+def addressable(x: Tensor) -> bool:
+    """Whether kernels can reach these rows in place, with wide loads and 32-bit offsets inside a tile."""
+    row, token, head, channel = x.stride()
+    unit = math.gcd(x.shape[3], 8)
+    return channel == 1 and math.gcd(row, token, head) % unit == 0 and x.data_ptr() % 16 == 0 and token < 2**24
+
+
+def row_strides(x: Tensor) -> tuple[int, int, int]:
+    """See `tiles.aligned`."""
+    row, token, head, _ = x.stride()
+    unit = math.gcd(x.shape[3], 8)
+    return row // unit, token // unit, head // unit
+
+
+def _stride(x: Tensor | None) -> int:
+    return 0 if x is None else x.stride(0)
+
+
+def _rows(pool: Tensor | None) -> int:
+    """No slot is past the end of a pool that is absent."""
+    return 2**62 if pool is None else pool.shape[0]
+
+
+def _float(x: float | None) -> float | None:
+    return None if x is None else float(x)

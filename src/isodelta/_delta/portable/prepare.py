@@ -1,0 +1,189 @@
+"""The part of a tile that needs no state, for one value head.
+
+With q and k scaled to unit length, G the cumulative log decay and D_ij = exp(G_i - G_j):
+
+    X = (I + diag(beta) strict_lower(k k^T * D))^-1
+    update = diag(exp(G_last - G) / |k|) X diag(beta)
+    readout = scale lower(q k^T * D) X diag(beta)
+
+Both are multiplied out before they are rounded, since repeated keys make their products with V cancel. Where the
+rule takes q and k as they come, their lengths go back in as fp32 scales, so the solve only sees numbers near 1.
+"""
+
+import triton
+import triton.language as tl
+
+from isodelta._delta import call, gates
+from isodelta._delta.portable import tiles
+from isodelta._delta.portable.plan import load_tile
+from isodelta._delta.portable.tiles import TILE, product
+
+EPSILON = tl.constexpr(call.EPSILON)
+TINY = tl.constexpr(1e-30)  # keeps the length of a zero row positive
+FIXED_POINT = tl.constexpr(2.0**48)
+LOG2E = tl.constexpr(1.4426950408889634)
+
+
+@triton.jit
+def accumulate(g: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """G in base 2, as the sum of two floats, and G_last - G. Sums of integers do not depend on their order."""
+    fixed = (g * (LOG2E * FIXED_POINT)).to(tl.int64)
+    total = tl.cumsum(fixed, 0)
+    high = total.to(tl.float32)
+    low = (total - high.to(tl.int64)).to(tl.float32)
+    rest = (tl.sum(fixed, 0) - total).to(tl.float32)
+    return high * (1 / FIXED_POINT), low * (1 / FIXED_POINT), rest * (1 / FIXED_POINT)
+
+
+@triton.jit
+def _diagonal(x: tl.tensor) -> tl.tensor:
+    i = tl.arange(0, TILE)
+    return tl.sum(tl.where(i[:, None] == i[None, :], x, 0.0), 1)
+
+
+@triton.jit
+def grams(
+    q: tl.tensor,
+    k: tl.tensor,
+    q_stride: int,
+    k_stride: int,
+    tokens: tl.tensor,
+    K: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """q k^T, k k^T, |q|^2 and |k|^2. The squares too come from products: the order of `tl.sum` follows the layout."""
+    qk, kk, qq = None, None, None
+    for part in tl.static_range((K + BLOCK_K - 1) // BLOCK_K):
+        queries = tiles.load_rows(q, q_stride, tokens, tiles.channels(part, K, BLOCK_K), K)
+        keys = tiles.load_rows(k, k_stride, tokens, tiles.channels(part, K, BLOCK_K), K)
+        qq = product(queries, tl.trans(queries), qq, PRECISION)
+        kk = product(keys, tl.trans(keys), kk, PRECISION)
+        qk = product(queries, tl.trans(keys), qk, PRECISION)
+    return qk, kk, _diagonal(qq), _diagonal(kk)
+
+
+@triton.jit
+def invert(negated: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    """(I - negated)^-1, for a strictly lower triangle, by doubling: [[A, 0], [B, C]]^-1 = [[A', 0], [-C' B A', C']].
+
+    A power series would diverge on near-parallel keys. No row depends on a later one.
+    """
+    i, j = tl.arange(0, TILE)[:, None], tl.arange(0, TILE)[None, :]
+    x = tl.where(i == j, 1.0, tl.where(i ^ j == 1, negated, 0.0)).to(negated.dtype)
+    for level in range(1, 6):
+        corners = product(product(x, negated, None, PRECISION), x, None, PRECISION)
+        x = tl.where((i ^ j) >> level == 1, corners.to(x.dtype), x)
+    return x
+
+
+@triton.jit(do_not_specialize=range(5, 32))
+def prepare(
+    q: tl.tensor,
+    k: tl.tensor,
+    matrices: tl.tensor,
+    scales: tl.tensor,
+    tile_table: tl.tensor,
+    g: tl.tensor,
+    beta: tl.tensor,
+    a_log: tl.tensor | None,
+    dt_bias: tl.tensor | None,
+    q_row: tl.int64,
+    q_token: tl.int32,
+    q_head: tl.int64,
+    k_row: tl.int64,
+    k_token: tl.int32,
+    k_head: tl.int64,
+    g_row: tl.int64,
+    g_token: tl.int64,
+    g_head: tl.int64,
+    beta_row: tl.int64,
+    beta_token: tl.int64,
+    beta_head: tl.int64,
+    a_log_head: tl.int64,
+    dt_bias_head: tl.int64,
+    lower_bound: float | None,
+    beta_scale: float | None,
+    scale: float,
+    normalize: tl.int32,
+    length: tl.int64,
+    v_heads: tl.int32,
+    group: tl.int32,
+    window_start: tl.int64,
+    window_size: tl.int64,
+    LINEAR: tl.constexpr,
+    K: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:
+    """Takes the tiles that begin in the window."""
+    head = tl.program_id(0) % v_heads
+    row, start, tokens = load_tile(tile_table, window_start // TILE + tl.program_id(0) // v_heads)
+    place = row * length + start - window_start
+    if (tokens == 0) | (place < 0) | (place >= window_size):
+        return
+    dtype: tl.constexpr = q.dtype.element_ty
+    operand: tl.constexpr = tl.float32 if dtype == tl.float32 else tl.float16
+    token = tl.arange(0, TILE)
+    live = token < tokens
+
+    # Gates.
+    if a_log is not None:
+        a_log = tl.load(a_log + head * a_log_head)
+    if dt_bias is not None:
+        dt_bias = tl.load(dt_bias + head * dt_bias_head)
+    g = tl.load(g + row * g_row + (start + token) * g_token + head * g_head, live)
+    beta = tl.load(beta + row * beta_row + (start + token) * beta_token + head * beta_head, live)
+    g = tl.where(live, gates.log_decay(g, a_log, dt_bias, lower_bound, LINEAR), 0.0)
+    beta = tl.where(live, gates.strength(beta, beta_scale), 0.0)
+    beta = tl.where(g == g, beta, g)  # a NaN would not survive the integer sums
+    total, total_low, rest = accumulate(g)
+
+    # Lengths. Of each, `kept` is what the rule keeps: 1 if it normalises.
+    q = tiles.first_row(q, (q_row, q_token, q_head), row, start, head // group, K)
+    k = tiles.first_row(k, (k_row, k_token, k_head), row, start, head // group, K)
+    qk, kk, q_square, k_square = grams(q, k, q_token, k_token, tokens, K, BLOCK_K, PRECISION)
+    epsilon = tl.where(normalize != 0, EPSILON, TINY)
+    q_unit, k_unit = tl.rsqrt(q_square + epsilon), tl.rsqrt(k_square + epsilon)
+    q_kept = tl.where(normalize != 0, 1.0, (q_square + epsilon) * q_unit)
+    k_kept = tl.where(normalize != 0, 1.0, (k_square + epsilon) * k_unit)
+    strength = beta * k_kept
+
+    # The chain's scales.
+    place += head * (window_size + TILE)
+    plane = v_heads * (window_size + TILE)
+    scales += place + token
+    decay = tl.exp2(total)
+    output_scale, write_scale = scale * q_kept, tl.exp2(rest) * k_unit
+    query_scale = decay * q_unit
+    if dtype == tl.float16:
+        # fp16 has little range. So the chain multiplies each key by a power of two near 1 / |k|, and scales the output.
+        power = (tl.clamp(k_unit, 2.0**-14, 2.0**15).to(tl.int32, bitcast=True) & 0x7F800000).to(
+            tl.float32, bitcast=True
+        )
+        tl.store(scales + tiles.KEY_POWER * plane, power, live)
+        tl.store(scales + tiles.OUTPUT_SCALE * plane, output_scale, live)
+        write_scale = tl.where(k_square == 0, 0.0, write_scale / power)
+    else:
+        query_scale *= output_scale
+    tl.store(scales + tiles.KEY_SCALE * plane, -decay * (k_unit * k_kept), live)
+    tl.store(scales + tiles.QUERY_SCALE * plane, query_scale, live)
+    tl.store(scales + tiles.DECAY * plane, decay, live)
+
+    # The solve.
+    i, j = token[:, None], token[None, :]
+    between = (total[:, None] - total[None, :]) + (total_low[:, None] - total_low[None, :])
+    weight = tl.exp2(between) * k_unit[None, :]
+    negated = tl.where(i > j, kk * weight * -(strength * k_kept * k_unit)[:, None], 0.0).to(operand)
+    scores = tl.where(i >= j, qk * weight * q_unit[:, None], 0.0).to(operand)
+    inverse = invert(negated, PRECISION)
+    readout = product(scores, inverse, None, PRECISION) * strength[None, :]
+    if dtype != tl.float16:
+        readout *= output_scale[:, None]
+    update = inverse.to(tl.float32) * strength[None, :] * write_scale[:, None]
+
+    matrices += place * tiles.TRIANGLE
+    pointers, mask = tiles.triangle(matrices, tokens, 0)
+    tl.store(pointers, update.to(dtype), mask)
+    pointers, mask = tiles.triangle(matrices, tokens, 1)
+    tl.store(pointers, readout.to(dtype), mask)

@@ -1,0 +1,71 @@
+"""What the portable kernels share: matrix products, and where a tile's data lie."""
+
+import triton
+import triton.language as tl
+
+from isodelta._delta import call
+
+TILE = tl.constexpr(call.TILE)
+
+# Scratch is counted by tokens, so short sequences waste none. For each token and value head it has on average
+# TRIANGLE elements of the two lower-triangular matrices, and one float in each of SCALES planes.
+TRIANGLE = tl.constexpr(80)
+SCALES = tl.constexpr(5)
+KEY_SCALE, QUERY_SCALE, DECAY, OUTPUT_SCALE, KEY_POWER = (tl.constexpr(plane) for plane in range(SCALES.value))
+
+
+@triton.jit
+def product(a: tl.tensor, b: tl.tensor, into: tl.tensor | None, PRECISION: tl.constexpr) -> tl.tensor:
+    """into + a b, in fp32. `a` is first rounded to the dtype of `b`."""
+    if into is not None and b.dtype == tl.float32:
+        # Tensor cores truncate their sums, which would show in fp32 results. The fma keeps Triton from merging this.
+        result = tl.fma(tl.dot(a, b, input_precision=PRECISION), 1.0, into)
+    else:
+        result = tl.dot(a.to(b.dtype), b, into, input_precision=PRECISION)
+    return result
+
+
+@triton.jit
+def channels(PART: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
+    """The channels of one part of a row. Half a block serves for a short last part."""
+    SIZE: tl.constexpr = BLOCK // 2 if WIDTH - PART * BLOCK <= BLOCK // 2 and BLOCK > 16 else BLOCK
+    return PART * BLOCK + tl.arange(0, SIZE)
+
+
+@triton.jit
+def aligned(offset: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    """Strides arrive in units of gcd(WIDTH, 8) elements, from which the compiler sees how wide a load may be."""
+    return offset * (8 if WIDTH % 8 == 0 else 4 if WIDTH % 4 == 0 else 2 if WIDTH % 2 == 0 else 1)
+
+
+@triton.jit
+def first_row(
+    x: tl.tensor, strides: tl.tuple, row: tl.tensor, token: tl.tensor, head: tl.tensor, WIDTH: tl.constexpr
+) -> tl.tensor:
+    return x + aligned(row * strides[0] + token * strides[1] + head * strides[2], WIDTH)
+
+
+@triton.jit
+def load_rows(x: tl.tensor, stride: int, tokens: tl.tensor, channel: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    """[TILE, channels], with zeros past `tokens` and WIDTH."""
+    token, channel = tl.arange(0, TILE)[:, None], channel[None, :]
+    return tl.load(x + (aligned(token * stride, WIDTH) + channel), (token < tokens) & (channel < WIDTH), 0.0)
+
+
+@triton.jit
+def columns(
+    x: tl.tensor, stride: int, tokens: tl.tensor, channel: tl.tensor, WIDTH: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Pointers and mask of a transposed tile, [channels, TILE]."""
+    token, channel = tl.arange(0, TILE)[None, :], channel[:, None]
+    return x + (aligned(token * stride, WIDTH) + channel), (token < tokens) & (channel < WIDTH)
+
+
+@triton.jit
+def triangle(x: tl.tensor, tokens: tl.tensor, SECOND: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Pointers and mask of one of two packed [TILE, TILE] matrices. Their rows alternate, each cut after its last
+    16 x 16 block that is not zero, so the first n rows of both take at most n * TRIANGLE elements."""
+    i, j = tl.arange(0, TILE)[:, None], tl.arange(0, TILE)[None, :]
+    block = i // 16
+    begins = (block + 1) * (block * 16 + i % 16 * 2 + SECOND) * 16
+    return x + (begins + j), (i < tokens) & (j // 16 <= block)
