@@ -69,12 +69,6 @@ def _constant_state(x: tl.tensor, K: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_
 
 
 @triton.jit
-def _load_scale(scales: tl.tensor, tokens: tl.tensor) -> tl.tensor:
-    token = tl.arange(0, TILE)
-    return tl.load(scales + token, token < tokens, 0.0)
-
-
-@triton.jit
 def _load_transposed(matrices: tl.tensor, tokens: tl.tensor, SECOND: tl.constexpr) -> tl.tensor:
     pointers, mask = tiles.triangle(matrices, tokens, SECOND)
     return tl.trans(tl.load(pointers, mask, 0.0))
@@ -90,7 +84,6 @@ def step(
     values: tl.tensor,
     matrices: tl.tensor,
     scales: tl.tensor,
-    plane: tl.tensor,
     tokens: tl.tensor,
     K: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -98,28 +91,28 @@ def step(
 ) -> tuple[tl.tuple, tl.tensor]:
     """The next state and O^T."""
     dtype: tl.constexpr = values.dtype
-    decay = tl.load(scales + tiles.DECAY * plane + tokens - 1)
+    decay = tl.load(scales + (tokens - 1) * tiles.SCALES + tiles.DECAY)
     keys, sk, sq = (), None, None
     for part in tl.static_range(len(state)):
         keys += (tiles.load_rows(k, k_stride, tokens, tiles.channels(part, K, BLOCK_K), K),)
         queries = tiles.load_rows(q, q_stride, tokens, tiles.channels(part, K, BLOCK_K), K)
         sk = product(state[part], tl.trans(keys[part]), sk, PRECISION)
         sq = product(state[part], tl.trans(queries), sq, PRECISION)
-    key_scale = _load_scale(scales + tiles.KEY_SCALE * plane, tokens)
+    key_scale, query_scale = tiles.load_pair(scales + tiles.READ_SCALES, tokens)
     residual = tl.fma(sk, key_scale[None, :], values.to(tl.float32)).to(dtype)
 
-    sq *= _load_scale(scales + tiles.QUERY_SCALE * plane, tokens)[None, :]
+    sq *= query_scale[None, :]
     output = product(residual, _load_transposed(matrices, tokens, 1), sq, PRECISION)
     written = product(residual, _load_transposed(matrices, tokens, 0), None, PRECISION).to(dtype)
     if dtype == tl.float16:
-        output *= _load_scale(scales + tiles.OUTPUT_SCALE * plane, tokens)[None, :]
-        power = _load_scale(scales + tiles.KEY_POWER * plane, tokens).to(dtype)[:, None]
+        output_scale, power = tiles.load_pair(scales + tiles.RANGE_SCALES, tokens)
+        output *= output_scale[None, :]
 
     advanced = ()
     for part in tl.static_range(len(state)):
         writers = keys[part]
         if dtype == tl.float16:
-            writers *= power
+            writers *= power.to(dtype)[:, None]
         advanced += (product(written, writers, state[part] * decay, PRECISION),)
     return advanced, output.to(dtype)
 
@@ -175,6 +168,7 @@ def chain(
     BLOCK_K: tl.constexpr,
     BLOCK_V: tl.constexpr,
     PRECISION: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
     """Takes the tiles that begin in the window. The one sequence that goes on past it leaves its state in `carry`."""
     BLOCKS: tl.constexpr = (V + BLOCK_V - 1) // BLOCK_V
@@ -197,7 +191,6 @@ def chain(
     v = tiles.first_row(v, (v_row, v_token, v_head), row, start, head, V)
     out = tiles.first_row(out, (out_row, out_token, out_head), row, start, head, V)
     place += head * (window_size + TILE)
-    plane = v_heads * (window_size + TILE)
     computed = task == plan.COMPUTE
 
     # Without a request or with a fault, a constant takes the place of the results.
@@ -218,7 +211,7 @@ def chain(
         checkpoints += head * checkpoint_head
         checkpoint_rows += (first // TILE + n) * checkpoint_rows_stride
 
-    for tile in range(begin, end):
+    for tile in tl.range(begin, end, num_stages=STAGES):
         done = tl.cast(tile, tl.int64) * TILE
         tokens = tl.minimum(size - done, TILE).to(tl.int32)
         if checkpoints is not None:
@@ -243,8 +236,7 @@ def chain(
             k_token,
             tl.load(pointers, mask, 0.0),
             matrices + (place + done) * tiles.TRIANGLE,
-            scales + place + done,
-            plane,
+            scales + (place + done) * tiles.SCALES,
             tokens,
             K,
             BLOCK_K,

@@ -33,5 +33,5 @@ def choose(gpu: Gpu, dtype: torch.dtype, key_dim: int, value_dim: int) -> Config
     block_k = min(64, max(16, triton.next_power_of_2(key_dim)))
     block_v = min(64, max(16, triton.next_power_of_2(value_dim)))
     stage_bytes = 64 * (2 * triton.cdiv(key_dim, 32) * 32 + block_v + 128) * dtype.itemsize
-    stages = 1 if dtype == torch.float32 or gpu.amd else max(1, min(2, (gpu.shared_bytes - 2**15) // stage_bytes))
+    stages = 1 if dtype == torch.float32 or gpu.amd else max(1, min(3, (gpu.shared_bytes - 2**15) // stage_bytes))
     return Config("ieee" if gpu.amd else "tf32x3", block_k, block_v, 4, stages)

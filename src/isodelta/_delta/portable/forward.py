@@ -54,9 +54,9 @@ def forward(call: Call) -> None:
             *(call.checkpoint_rows, _stride(call.checkpoint_rows), _rows(call.checkpoints)),
             *(*qk_strides, *row_strides(v), *row_strides(out)),
             *(*shape, window, size, windows - 1, *pool_strides),
-            *(key_dim, value_dim, sizes.block_k, sizes.block_v, sizes.precision),
+            *(key_dim, value_dim, sizes.block_k, sizes.block_v, sizes.precision, sizes.stages),
             num_warps=sizes.warps,
-            num_stages=sizes.stages,
+            num_stages=1,
         )
     if out is not call.out:
         call.out.copy_(out)

@@ -151,8 +151,7 @@ def prepare(
 
     # The chain's scales.
     place += head * (window_size + TILE)
-    plane = v_heads * (window_size + TILE)
-    scales += place + token
+    scales += (place + token) * tiles.SCALES
     decay = tl.exp2(total)
     output_scale, write_scale = scale * q_kept, tl.exp2(rest) * k_unit
     query_scale = decay * q_unit
@@ -161,14 +160,14 @@ def prepare(
         power = (tl.clamp(k_unit, 2.0**-14, 2.0**15).to(tl.int32, bitcast=True) & 0x7F800000).to(
             tl.float32, bitcast=True
         )
-        tl.store(scales + tiles.KEY_POWER * plane, power, live)
-        tl.store(scales + tiles.OUTPUT_SCALE * plane, output_scale, live)
+        tl.store(scales + tiles.RANGE_SCALES + 1, power, live)
+        tl.store(scales + tiles.RANGE_SCALES, output_scale, live)
         write_scale = tl.where(k_square == 0, 0.0, write_scale / power)
     else:
         query_scale *= output_scale
-    tl.store(scales + tiles.KEY_SCALE * plane, -decay * (k_unit * k_kept), live)
-    tl.store(scales + tiles.QUERY_SCALE * plane, query_scale, live)
-    tl.store(scales + tiles.DECAY * plane, decay, live)
+    tl.store(scales + tiles.READ_SCALES, -decay * (k_unit * k_kept), live)
+    tl.store(scales + tiles.READ_SCALES + 1, query_scale, live)
+    tl.store(scales + tiles.DECAY, decay, live)
 
     # The solve.
     i, j = token[:, None], token[None, :]

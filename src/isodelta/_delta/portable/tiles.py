@@ -8,10 +8,12 @@ from isodelta._delta import call
 TILE = tl.constexpr(call.TILE)
 
 # Scratch is counted by tokens, so short sequences waste none. For each token and value head it has on average
-# TRIANGLE elements of the two lower-triangular matrices, and one float in each of SCALES planes.
+# TRIANGLE elements of the two lower-triangular matrices, and SCALES floats.
 TRIANGLE = tl.constexpr(80)
-SCALES = tl.constexpr(5)
-KEY_SCALE, QUERY_SCALE, DECAY, OUTPUT_SCALE, KEY_POWER = (tl.constexpr(plane) for plane in range(SCALES.value))
+SCALES = tl.constexpr(6)
+# The floats come in pairs, which make one load: of the key and the query, of the output and the written key (for fp16),
+# and the decay since the tile's start.
+READ_SCALES, RANGE_SCALES, DECAY = tl.constexpr(0), tl.constexpr(2), tl.constexpr(4)
 
 
 @triton.jit
@@ -59,6 +61,12 @@ def columns(
     """Pointers and mask of a transposed tile, [channels, TILE]."""
     token, channel = tl.arange(0, TILE)[None, :], channel[:, None]
     return x + (aligned(token * stride, WIDTH) + channel), (token < tokens) & (channel < WIDTH)
+
+
+@triton.jit
+def load_pair(scales: tl.tensor, tokens: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    token = tl.arange(0, TILE)[:, None]
+    return tl.load(scales + (token * SCALES + tl.arange(0, 2)[None, :]), token < tokens, 0.0).split()
 
 
 @triton.jit
