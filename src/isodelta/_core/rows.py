@@ -1,0 +1,83 @@
+"""What the row operators share on the host: reading views in place, and CPU arithmetic that ignores position."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from isodelta._core import library
+
+PAIRWISE_CHUNK = 4096  # columns; on a GPU a wider row's sum is the chain of its chunks' pairwise sums
+VECTOR = 8  # elements in the widest load of a 16-bit type
+
+
+def power_of_two(n: int) -> int:
+    """The least one that is at least `n`."""
+    return 1 << max(n - 1, 0).bit_length()
+
+
+def locate(shape: torch.Size, *tensors: Tensor | None) -> tuple[int, int, list[Any]]:
+    """Where the rows of tensors of one shape lie, as kernel arguments: `group`, `unit`, and each `tensor, step, gap`.
+
+    Row i starts at element `unit * (i * step + i // group * gap)`. That covers slices of a fused projection; any other
+    tensor is copied. A kernel is compiled for `unit`, which tells it how wide its loads may be, and not for strides.
+    """
+    width = shape[-1]
+    unit = math.gcd(width, VECTOR)
+    located: list[Any] = []
+    for x in tensors:
+        if x is not None and not x.is_contiguous():
+            break
+        located += (x, width // unit, 0)
+    else:
+        return 1, unit, located
+
+    group = shape[-2] if len(shape) > 1 else 1
+    views = [
+        None if x is None else (x if x.stride(-1) == 1 else x.contiguous()).reshape(-1, group, width) for x in tensors
+    ]
+    strides = [(0, 0, 1) if x is None else x.stride() for x in views]
+    unit = math.gcd(unit, *(stride for outer, step, _ in strides for stride in (outer, step)))
+    located = []
+    for x, (outer, step, _) in zip(views, strides, strict=True):
+        located += (x, step // unit, (outer - group * step) // unit)
+    return group, unit, located
+
+
+def fresh(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """An uninitialised contiguous tensor of x's shape."""
+    return torch.empty_like(x, dtype=dtype, memory_format=torch.contiguous_format)
+
+
+def define_backward(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Callable[..., Any]:
+    """Register an operator that computes gradients. Differentiating it raises, where torch would only warn."""
+    name = schema.partition("(")[0]
+
+    def refuse(ctx: Any, *grads: Tensor) -> NoReturn:
+        raise NotImplementedError(f"isodelta::{name} has no gradient: second derivatives are not supported")
+
+    operator = library.define(schema, run, fake)
+    torch.library.register_autograd(f"isodelta::{name}", refuse)
+    return operator
+
+
+def pairwise_sum(x: Tensor) -> Tensor:
+    """[..., n] -> [..., 1], adding neighbours level by level. `torch.sum`'s order follows shape and threads."""
+    while x.shape[-1] != 1:
+        if x.shape[-1] % 2 or not x.shape[-1]:
+            x = torch.nn.functional.pad(x, (0, 1))
+        else:
+            x = x[..., 0::2] + x[..., 1::2]
+    return x
+
+
+def inverse_root(x: Tensor, divisor: int, eps: float) -> Tensor:
+    """1 / sqrt(sum(x^2) / divisor + eps), for a contiguous fp32 x."""
+    return 1 / (pairwise_sum(x * x) / divisor + eps).sqrt()
+
+
+def sigmoid(x: Tensor) -> Tensor:
+    """`torch.sigmoid` rounds the elements that fill a vector register differently from those left over."""
+    return 1 / (1 + x.neg().exp())

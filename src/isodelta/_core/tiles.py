@@ -1,0 +1,79 @@
+"""Triton functions on tiles of rows. The source fixes the order of each sum.
+
+The order inside `tl.sum` follows the tile's layout, and so the tensor's alignment and the number of warps. Here it only
+ever adds two values, which has one result.
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def row_start(row: tl.tensor, group: tl.tensor, step: tl.tensor, gap: tl.tensor, UNIT: tl.constexpr) -> tl.tensor:
+    """See `rows.locate`. `row` is int64."""
+    start = row * step
+    if gap != 0:  # spares dense tensors the division
+        start += row // group * gap
+    return start * UNIT
+
+
+@triton.jit
+def columns(x: tl.tensor) -> tl.tuple:
+    """[M, n] -> n tensors [M]. Each thread comes to hold whole rows."""
+    if x.shape[1] == 1:
+        result = (tl.reshape(x, (x.shape[0],)),)
+    else:
+        even, odd = tl.split(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)))
+        evens, odds = columns(even), columns(odd)
+        result = ()
+        for i in tl.static_range(len(evens)):
+            result += (evens[i], odds[i])
+    return result
+
+
+@triton.jit
+def _add_neighbours(x: tl.tensor) -> tl.tensor:
+    if x.shape[1] > 1:
+        x = _add_neighbours(tl.sum(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)), 2))
+    return x
+
+
+@triton.jit
+def pairwise_sum(x: tl.tensor) -> tl.tensor:
+    """[M, n] -> [M, 1]: add neighbours, 0 + 1, 2 + 3 and so on, level by level."""
+    M: tl.constexpr = x.shape[0]
+    if x.shape[1] >= 8:  # hands each thread eight neighbours first, should narrow loads have spread them out
+        v = columns(tl.reshape(x, (x.numel // 8, 8)))
+        x = tl.reshape(((v[0] + v[1]) + (v[2] + v[3])) + ((v[4] + v[5]) + (v[6] + v[7])), (M, x.shape[1] // 8))
+    return _add_neighbours(x)
+
+
+@triton.jit
+def folded_sum(x: tl.tensor, LEFT: tl.constexpr) -> tl.tensor:
+    """[M, n] -> [M, LEFT]: add the upper half to the lower, again and again."""
+    if x.shape[1] > LEFT:
+        x = folded_sum(tl.sum(tl.reshape(x, (x.shape[0], 2, x.shape[1] // 2)), 1), LEFT)
+    return x
+
+
+@triton.jit
+def chained_sum(x: tl.tensor) -> tl.tensor:
+    """[M, n] -> [M, 1], from left to right."""
+    terms = columns(x)
+    total = terms[0]
+    for i in tl.static_range(1, len(terms)):
+        total += terms[i]
+    return total[:, None]
+
+
+@triton.jit
+def inverse_root(total: tl.tensor, count: tl.tensor, eps: tl.tensor) -> tl.tensor:
+    """The pairwise family's 1 / sqrt(total / count + eps). The reciprocal is the GPU's, so `count` is no constant."""
+    return tl.rsqrt(tl.fma(total, 1.0 / count, eps))
+
+
+@triton.jit
+def sigmoid(x: tl.tensor) -> tl.tensor:
+    """Within a few ulps, in a third of `tl.sigmoid`'s instructions, most of which guard against subnormals."""
+    root = tl.rsqrt(1.0 + tl.exp2(x * -1.4426950408889634))
+    return root * root

@@ -1,0 +1,126 @@
+"""What the tests of the norms, the convolution and the rotation share.
+
+Under TRITON_INTERPRET=1 those tests run the Triton kernels on CPU tensors.
+"""
+
+import contextlib
+import importlib
+import importlib.util
+import os
+import subprocess
+import sys
+from unittest import mock
+
+import pytest
+import torch
+from compare import assert_same_bits, relative_error
+
+from isodelta._core import checks
+
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+HALF = torch.float16 if INTERPRETED else torch.bfloat16  # the interpreter gets bf16 wrong
+DTYPES = list(dict.fromkeys([HALF, torch.float16, torch.float32]))
+SHARED_BYTES = {"sm_80": 101_376, "sm_90": 232_448, "sm_100": 232_448, "gfx942": 65_536}  # sm_86 runs sm_80's code
+
+needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
+
+
+@contextlib.contextmanager
+def kernels_on_cpu_tensors():
+    with contextlib.ExitStack() as stack:
+        for family in ("_norm", "_conv", "_rope"):
+            gpu = importlib.import_module(f"isodelta.{family}.gpu")
+            stack.enter_context(mock.patch(f"isodelta.{family}.ops.path", lambda _, gpu=gpu: gpu))
+        stack.enter_context(
+            mock.patch.object(checks, "values_wanted", lambda _: os.environ.get("ISODELTA_CHECK") == "1")
+        )
+        yield
+
+
+@pytest.fixture(autouse=INTERPRETED)
+def interpreted():
+    with kernels_on_cpu_tensors():
+        yield
+
+
+@pytest.fixture(params=["cpu" if INTERPRETED else pytest.param("cuda:0", marks=pytest.mark.gpu)])
+def kernel_device(request, monkeypatch):
+    """For what only the kernels do, with the checks of values off."""
+    monkeypatch.delenv("ISODELTA_CHECK", raising=False)
+    return torch.device(request.param)
+
+
+def run_in_interpreter(*files):
+    command = [sys.executable, "-m", "pytest", "-q", "-m", "not gpu", "-W", "ignore::RuntimeWarning", *map(str, files)]
+    environment = os.environ | {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=900)
+    assert result.returncode == 0, result.stdout[-6000:]
+
+
+def compiled_names(target, calls):
+    """Compile what `calls()` launches, and see that it fits in shared memory."""
+    from offline import compiling_for
+
+    with kernels_on_cpu_tensors(), compiling_for(target) as kernels:
+        calls()
+    assert max(kernel.metadata.shared for kernel in kernels) <= SHARED_BYTES[target]
+    return {kernel.name for kernel in kernels}
+
+
+@contextlib.contextmanager
+def no_compiling():
+    import triton
+
+    with mock.patch.object(triton.knobs.runtime, "jit_cache_hook", side_effect=AssertionError("a kernel compiled")):
+        yield
+
+
+def randn(*shape, dtype, device):
+    return torch.randn(shape, device=device).to(dtype)
+
+
+def views(x):
+    """Tensors equal to x, among NaNs: off alignment, sliced from wider ones, with gaps, and transposed."""
+
+    def inside(shape, cut):
+        return cut(x.new_full(shape, torch.nan)).copy_(x)
+
+    *outer, width = x.shape
+    yield inside((x.numel() + 1,), lambda wide: wide[1:].view(x.shape))
+    yield inside((*outer, width + 16), lambda wide: wide[..., 8:-8])
+    yield inside((*outer, width + 3), lambda wide: wide[..., 3:])
+    yield inside((*outer, 2 * width), lambda wide: wide[..., ::2])
+    if outer:
+        yield inside((*outer[:-1], outer[-1] + 2, width), lambda wide: wide[..., 1:-1, :])
+        yield x.transpose(0, -2).contiguous().transpose(0, -2)
+
+
+def with_gradients(function, inputs, cotangents):
+    """The outputs, then the inputs' gradients."""
+    inputs = [x.detach().requires_grad_() for x in inputs]
+    outputs = function(*inputs)
+    outputs = [y for y in (outputs if isinstance(outputs, tuple) else (outputs,)) if y is not None]
+    cotangents = [dy.to(y.dtype) for y, dy in zip(outputs, cotangents, strict=False)]
+    return [*(y.detach() for y in outputs), *torch.autograd.grad(outputs, inputs, cotangents)]
+
+
+def assert_accurate(results, exact, roundings=1):
+    """As near as that many roundings to each result's dtype allow, with room for fp32 arithmetic."""
+    for i, (actual, expected) in enumerate(zip(results, exact, strict=True)):
+        assert relative_error(actual, expected) < roundings * torch.finfo(actual.dtype).eps / 2 + 1e-6, i
+
+
+def assert_all_same(results, expected):
+    for actual, wanted in zip(results, expected, strict=True):
+        assert_same_bits(actual.contiguous(), wanted.contiguous())
+
+
+def replayed(call, change):
+    """The results of a CUDA graph of `call`, replayed after `change` has altered its inputs."""
+    call()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = call()
+    change()
+    graph.replay()
+    return results
