@@ -1,0 +1,93 @@
+"""Tiling and launching the convolution's kernels. Of all results, only the filter's gradients depend on tiles."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from isodelta._conv import kernels
+from isodelta._conv.call import Call, Pool
+from isodelta._core import rows
+
+
+@dataclass(frozen=True, eq=False)  # made once each, and hashed by identity at every launch
+class Plan:
+    """What a kernel is compiled for. A program takes `tile` tokens of `block` channels, loading `group` at a time."""
+
+    channels: int
+    width: int
+    padded_width: int
+    silu: bool
+    unit: int  # see `rows.locate`
+    block: int
+    blocks: int
+    warps: int
+    tile: int
+    group: int
+
+
+def _tiling(channels: int, width: int, itemsize: int, backward: bool) -> tuple[int, int, int, int]:
+    """Channels, warps, tokens, and tokens in a group."""
+    each = 4 if backward or width > 4 or itemsize == 4 else 8  # channels in a thread
+    block = min(rows.power_of_two(channels), 128 * each)
+    warps = max(1, block // (32 * each))
+    return block, warps, 128 - (width - 1) if backward else 32, 8
+
+
+@functools.cache
+def plan_for(channels: int, width: int, silu: bool, unit: int, dtype: torch.dtype, backward: bool = False) -> Plan:
+    block, warps, tile, group = _tiling(channels, width, dtype.itemsize, backward)
+    blocks = -(-channels // block)
+    return Plan(channels, width, rows.power_of_two(width), silu, unit, block, blocks, warps, tile, group)
+
+
+def _prepare(call: Call, *others: Tensor) -> tuple[Plan, int, list[Any], tuple[Any, ...]]:
+    """The plan, the number of tiles, and the arguments for the inputs and filter, and for the sequences."""
+    x, weight, bias, cu_seqlens, sequences = call.x, call.weight, call.bias, call.cu_seqlens, call.sequences
+    _, tokens, channels = shape = x.shape
+    _, unit, inputs = rows.locate(shape, *others, x)
+    plan = plan_for(channels, weight.shape[1], call.silu, unit, x.dtype, bool(others))
+    inputs += (weight.contiguous(), None if bias is None else bias.contiguous())
+    if cu_seqlens is None:
+        return plan, sequences * (-(-tokens // plan.tile) or 1), inputs, (None, 0, sequences, tokens)
+    return plan, tokens // plan.tile + sequences + 2, inputs, (cu_seqlens, cu_seqlens.stride(0), sequences, tokens)
+
+
+def _strided(x: Tensor | None, rank: int) -> tuple[Any, ...]:
+    return (None,) + (0,) * rank if x is None else (x, *x.stride())
+
+
+def forward(call: Call, initial: Tensor | None, y: Tensor, final: Tensor | None) -> None:
+    plan, tiles, inputs, packing = _prepare(call)
+    kernels.forward(
+        (tiles * plan.blocks, 1, 1), *inputs, y, *packing, *_strided(initial, 3), final, plan, num_warps=plan.warps
+    )
+
+
+def forward_on_pool(call: Call, pool: Pool, y: Tensor) -> None:
+    plan, tiles, inputs, packing = _prepare(call)
+    slots, _, columns = pool.states.shape
+    kernels.forward_on_pool(
+        (tiles * plan.blocks, 1, 1), *inputs, y, *packing, *_strided(pool.states, 3), slots, columns,
+        *_strided(pool.slots, 1), pool.null_slot, *_strided(pool.has_state, 1), *_strided(pool.accepted, 1),
+        *_strided(pool.windows, 4), 0 if pool.windows is None else pool.windows.shape[0],
+        *_strided(pool.window_slots, 1), plan, num_warps=plan.warps,
+    )  # fmt: skip
+
+
+def backward(
+    call: Call, initial: Tensor | None, dy: Tensor, dfinal: Tensor | None, dx: Tensor, dinitial: Tensor | None
+) -> Tensor:
+    """Returns [W + 1, D] in fp32: the gradients of the taps and, last, of the bias."""
+    plan, tiles, inputs, packing = _prepare(call, dy)
+    shares = dx.new_empty((tiles, plan.width + 1, plan.channels), dtype=torch.float32)
+    if dinitial is not None and call.cu_seqlens is not None:
+        dinitial.fill_(torch.nan)  # stays where the offsets are at fault
+    dfinal = None if dfinal is None else dfinal.contiguous()
+    kernels.backward(
+        (tiles * plan.blocks, 1, 1), *inputs, *packing, *_strided(initial, 3), dfinal, dx, dinitial, shares, plan,
+        num_warps=plan.warps,
+    )  # fmt: skip
+    return shares.sum(0)

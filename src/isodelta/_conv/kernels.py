@@ -1,0 +1,195 @@
+"""The convolution's Triton kernels. x and dy come as `rows.locate` gives them.
+
+A row that belongs to no request runs through the same arithmetic with nothing loaded, which yields its filler.
+"""
+
+import triton
+import triton.language as tl
+
+from isodelta._conv import stages
+from isodelta._core import tiles
+from isodelta._core.launch import Launcher
+
+_jit = triton.jit(
+    do_not_specialize=(
+        *("x_step", "x_gap", "dy_step", "dy_gap", "cu_stride", "sequences", "tokens", "state_slot", "state_step"),
+        *("slots_stride", "has_state_stride", "accepted_stride", "pool_slots", "pool_columns", "null_slot"),
+        *("windows_slot", "windows_token", "windows_step", "window_slots_stride", "window_rows"),
+    ),
+    do_not_specialize_on_alignment=("cu_seqlens", "slots", "has_state", "accepted", "window_slots"),
+)
+
+
+@Launcher
+@_jit
+def forward(
+    x: tl.tensor, x_step: tl.int64, x_gap: tl.int64, weight: tl.tensor, bias: tl.tensor | None, y: tl.tensor,
+    cu_seqlens: tl.tensor | None, cu_stride: tl.int64, sequences: tl.int64, tokens: tl.int64,
+    initial: tl.tensor | None, state_slot: tl.int64, state_channel: tl.int64, state_step: tl.int64,
+    final: tl.tensor | None, PLAN: tl.constexpr,
+) -> None:  # fmt: skip
+    tile, channel, inside = stages.channels(PLAN)
+    sequence, batch, start, length, first, fault = stages.find(tile, cu_seqlens, cu_stride, sequences, tokens, PLAN)
+    exists = (sequence >= 0) & (sequence < sequences)
+    wanted = inside & exists & ~fault & ((first == 0) | (first < length))
+    x += (start * x_step + batch * x_gap) * PLAN.unit + channel
+    step = x_step * PLAN.unit
+    if initial is not None:
+        initial += sequence * state_slot + channel.to(tl.int64) * state_channel
+
+    history = stages.load_history(x, step, first, wanted, initial, state_step, exists, PLAN)
+    taps, base = stages.load_filter(weight, bias, channel, wanted, PLAN)
+    if final is not None:
+        KEPT: tl.constexpr = PLAN.width - 1
+        final += (sequence * PLAN.channels + channel) * KEPT
+        if fault:
+            for i in tl.static_range(KEPT):
+                tl.store(final + i, float("nan"), inside & exists)
+        elif first == 0:
+            stages.keep_history(final, 1, KEPT, history, length, wanted)
+
+    last = tl.minimum(first + PLAN.tile, length)
+    y += start * PLAN.channels + channel
+    base += stages.filler(fault)
+    stages.walk(x, step, y, first, last, history, taps, base, wanted, inside, PLAN)
+    if final is not None:
+        stages.keep_inputs(final, 1, KEPT, x, step, tl.where(first == 0, length, 0), wanted)
+
+
+@Launcher
+@_jit
+def forward_on_pool(
+    x: tl.tensor, x_step: tl.int64, x_gap: tl.int64, weight: tl.tensor, bias: tl.tensor | None, y: tl.tensor,
+    cu_seqlens: tl.tensor | None, cu_stride: tl.int64, sequences: tl.int64, tokens: tl.int64,
+    pool: tl.tensor, state_slot: tl.int64, state_channel: tl.int64, state_step: tl.int64,
+    pool_slots: tl.int64, pool_columns: tl.int64,
+    slots: tl.tensor | None, slots_stride: tl.int64, null_slot: tl.int64,
+    has_state: tl.tensor | None, has_state_stride: tl.int64, accepted: tl.tensor | None, accepted_stride: tl.int64,
+    windows: tl.tensor | None, windows_slot: tl.int64, windows_token: tl.int64, windows_channel: tl.int64,
+    windows_step: tl.int64, window_rows: tl.int64, window_slots: tl.tensor | None, window_slots_stride: tl.int64,
+    PLAN: tl.constexpr,
+) -> None:  # fmt: skip
+    """See `call.Pool`. A sequence's first tile is the only one to read its slot, so that one also writes it."""
+    tile, channel, inside = stages.channels(PLAN)
+    sequence, batch, start, length, first, fault = stages.find(tile, cu_seqlens, cu_stride, sequences, tokens, PLAN)
+    live = (sequence >= 0) & (sequence < sequences) & ~fault & (first < length)
+
+    slot, resumes, skipped, kept = sequence, live, 0, PLAN.width - 1
+    if slots is not None:
+        slot = tl.load(slots + sequence * slots_stride, live, other=-1).to(tl.int64)
+        live &= (slot >= 0) & (slot != null_slot)
+    fault |= live & (slot >= pool_slots)
+    if has_state is not None:
+        resumes = tl.load(has_state + sequence * has_state_stride, live, other=0) != 0
+    if accepted is not None:
+        skipped = tl.load(accepted + sequence * accepted_stride, live, other=1).to(tl.int64) - 1
+        kept = PLAN.width - 2 + length
+        fault |= live & ((skipped < 0) | (skipped > pool_columns - (PLAN.width - 1)) | (kept > pool_columns))
+    if windows is not None:
+        row = tl.load(window_slots + sequence * window_slots_stride, live, other=-1).to(tl.int64)
+        fault |= row >= window_rows
+    wanted = inside & live & ~fault
+
+    x += (start * x_step + batch * x_gap) * PLAN.unit + channel
+    step = x_step * PLAN.unit
+    pool += slot * state_slot + channel.to(tl.int64) * state_channel
+    taps, base = stages.load_filter(weight, bias, channel, wanted, PLAN)
+    history = stages.load_history(x, step, first, wanted, pool + skipped * state_step, state_step, resumes, PLAN)
+    if first == 0:
+        tl.debug_barrier()  # the thread that overwrites a value need not be the one that read it
+        stages.keep_history(pool, state_step, kept, history, length, wanted)
+
+    last = tl.minimum(first + PLAN.tile, length)
+    y += start * PLAN.channels + channel
+    base += stages.filler(fault)
+    stages.walk(x, step, y, first, last, history, taps, base, wanted, inside, PLAN)
+    if windows is not None:
+        windows += row * windows_slot + channel.to(tl.int64) * windows_channel
+        for token in range(first, last):
+            history = (history + (tl.load(x + token * step, wanted),))[1:]
+            for i in tl.static_range(PLAN.width - 1):
+                tl.store(windows + token * windows_token + i * windows_step, history[i], wanted & (row >= 0))
+    stages.keep_inputs(pool, state_step, kept, x, step, tl.where(first == 0, length, 0), wanted)
+
+
+@triton.jit
+def _load_until(
+    x: tl.tensor, step: tl.tensor, token: tl.tensor, end: tl.tensor, wanted: tl.tensor, COUNT: tl.constexpr
+) -> tl.tuple:
+    rows = ()
+    for j in tl.static_range(COUNT):
+        rows += (tl.load(x + (token + j) * step, wanted & (token + j < end), other=0.0),)
+    return rows
+
+
+@triton.jit
+def _accumulate(shares: tl.tuple, gradient: tl.tensor, window: tl.tuple) -> tl.tuple:
+    """One token's part of the gradients of the taps and, last, of the bias."""
+    updated = ()
+    for i in tl.static_range(len(window)):
+        updated += (tl.fma(gradient, window[i].to(tl.float32), shares[i]),)
+    return updated + (shares[len(window)] + gradient,)
+
+
+@Launcher
+@_jit
+def backward(
+    dy: tl.tensor, dy_step: tl.int64, dy_gap: tl.int64, x: tl.tensor, x_step: tl.int64, x_gap: tl.int64,
+    weight: tl.tensor, bias: tl.tensor | None,
+    cu_seqlens: tl.tensor | None, cu_stride: tl.int64, sequences: tl.int64, tokens: tl.int64,
+    initial: tl.tensor | None, state_slot: tl.int64, state_channel: tl.int64, state_step: tl.int64,
+    dfinal: tl.tensor | None, dx: tl.tensor, dinitial: tl.tensor | None, dfilter: tl.tensor, PLAN: tl.constexpr,
+) -> None:  # fmt: skip
+    """Token t's gradient before the activation completes dx of token t - (W - 1), so the walk overruns its tile by
+    that much. Positions before the sequence are the initial state's. Each tile leaves its share of `dfilter`.
+    """
+    LAG: tl.constexpr = PLAN.width - 1
+    GROUP: tl.constexpr = PLAN.group
+    tile, channel, inside = stages.channels(PLAN)
+    sequence, batch, start, length, first, fault = stages.find(tile, cu_seqlens, cu_stride, sequences, tokens, PLAN)
+    live = (sequence >= 0) & (sequence < sequences) & ~fault
+    busy = (first == 0) | (first < length)
+    wanted = inside & live & busy
+    x += (start * x_step + batch * x_gap) * PLAN.unit + channel
+    dy += (start * dy_step + batch * dy_gap) * PLAN.unit + channel
+    dx += start * PLAN.channels + channel
+    state_row = (sequence * PLAN.channels + channel) * LAG
+    if initial is not None:
+        initial += sequence * state_slot + channel.to(tl.int64) * state_channel
+
+    history = stages.load_history(x, x_step * PLAN.unit, first, wanted, initial, state_step, live, PLAN)
+    taps, base = stages.load_filter(weight, bias, channel, wanted, PLAN)
+    zero = tl.zeros(channel.shape, tl.float32)
+    filler = zero + stages.filler(fault)
+    gradients, shares, reversed_taps = (), (filler,), (taps[0],)
+    for i in tl.static_range(LAG):
+        gradients, shares, reversed_taps = gradients + (zero,), shares + (filler,), (taps[i + 1],) + reversed_taps
+    shares += (filler,)
+
+    last = tl.minimum(first + PLAN.tile, length)
+    end = tl.minimum(last + LAG, length)
+    for token in range(first, tl.where(busy, last + LAG, first), GROUP):
+        rows = history + _load_until(x, x_step * PLAN.unit, token, end, wanted, GROUP)
+        incoming = _load_until(dy, dy_step * PLAN.unit, token, end, wanted, GROUP)
+        for j in tl.static_range(GROUP):
+            window, gradient = rows[j : j + PLAN.width], incoming[j].to(tl.float32)
+            if PLAN.silu:
+                before = stages.convolve(window, taps, base)
+                opening = tiles.sigmoid(before)
+                gradient *= tl.fma(before * opening, 1.0 - opening, opening)
+            shares = _accumulate(shares, tl.where(token + j < last, gradient, 0.0), window)
+
+            result = stages.convolve(gradients + (gradient,), reversed_taps, filler)
+            gradients = (gradients + (gradient,))[1:]
+            position = token + j - LAG
+            if dfinal is not None:  # noqa: SIM102 (one test is made when compiling, the other when running)
+                if (token + j >= length) & (position < length):
+                    result += tl.load(dfinal + state_row + (token + j - length), wanted, other=0.0).to(tl.float32)
+            tl.store(dx + position * PLAN.channels, result, inside & (position >= first) & (position < last))
+            if dinitial is not None:  # noqa: SIM102
+                if position < 0:
+                    tl.store(dinitial + state_row + (token + j), result, wanted)
+        history = rows[GROUP:]
+
+    for i in tl.static_range(PLAN.width + 1):
+        tl.store(dfilter + (tile * (PLAN.width + 1) + i) * PLAN.channels + channel, shares[i], inside)

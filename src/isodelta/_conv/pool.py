@@ -1,0 +1,95 @@
+"""The convolution on an engine's plain pool of states. It has no gradient."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from isodelta._conv import api, ops
+from isodelta._conv.call import Call, Pool
+from isodelta._core import checks, library, rows
+from isodelta._core.checks import FLOATS, INDICES
+
+
+def convolve(
+    x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None, cu_seqlens: Tensor | None, pool: Pool
+) -> Tensor:
+    """y for x [B, T, D], updating `pool`."""
+    _check_forms(x, weight, api.check_inputs(x, weight, bias, cu_seqlens), pool)
+    silu = api.is_silu(activation)
+    tensors = (x, weight, bias, cu_seqlens, pool.states, pool.slots, pool.has_state, pool.accepted)
+    tensors += (pool.windows, pool.window_slots)  # type: ignore[assignment]
+    with torch.no_grad():
+        return (_operator if library.needs_dispatch(*tensors) else _run)(*tensors, pool.null_slot, silu)
+
+
+def _check_forms(x: Tensor, weight: Tensor, sequences: int, pool: Pool) -> None:
+    device, (channels, width) = x.device, weight.shape
+    checks.tensor("the pool of states", pool.states, FLOATS, device)
+    shape = pool.states.shape
+    if len(shape) != 3 or shape[1] != channels or shape[2] < width - 1 or (pool.slots is None and shape[0] < sequences):
+        raise ValueError(
+            f"the pool of states has shape {list(shape)}; it must be [slots, D, columns], with a slot for each "
+            f"sequence, D = {channels} and at least {width - 1} columns"
+        )
+    for name, indices, dtypes in (
+        ("the states' indices", pool.slots, INDICES),
+        ("has_initial_state", pool.has_state, (torch.bool, *INDICES)),
+        ("the accepted counts", pool.accepted, INDICES),
+        ("intermediate_state_indices", pool.window_slots, INDICES),
+    ):
+        if indices is not None:
+            checks.tensor(name, indices, dtypes, device)
+            checks.shape(name, indices, "N", (sequences,))
+    if pool.windows is not None:
+        checks.tensor("intermediate_conv_window", pool.windows, FLOATS, device)
+        checks.tensor("intermediate_state_indices", pool.window_slots, INDICES)
+        shape = pool.windows.shape
+        if shape[2:] != (channels, width - 1) or shape[1] < x.shape[1]:
+            raise ValueError(
+                f"intermediate_conv_window has shape {list(shape)}; it must be [rows, at least {x.shape[1]}, "
+                f"{channels}, {width - 1}]"
+            )
+
+
+def _check_values(call: Call, pool: Pool) -> None:
+    tokens, lag, columns = call.x.shape[1], call.weight.shape[1] - 1, pool.states.shape[2]
+    lengths = torch.full((call.sequences,), tokens, device=call.x.device)
+    if call.cu_seqlens is not None:
+        checks.offsets(call.cu_seqlens, tokens)
+        lengths = call.cu_seqlens.diff()
+    live = lengths > 0
+    if pool.slots is not None:
+        live &= (pool.slots >= 0) & (pool.slots != pool.null_slot)
+        checks.slots("the states' indices", pool.slots.where(live, -1), len(pool.states), written=True)
+    if pool.windows is not None and pool.window_slots is not None:
+        checks.slots("intermediate_state_indices", pool.window_slots.where(live, -1), len(pool.windows), written=True)
+    if pool.accepted is not None:
+        most = columns - lag + 1
+        for name, counts in (("accepted", pool.accepted), ("new", lengths)):
+            for n, count in enumerate(counts.where(live, 1).tolist()):
+                if not 1 <= count <= most:
+                    raise ValueError(
+                        f"sequence {n} has {count} {name} tokens; with {columns} columns of state it must have from 1 "
+                        f"to {most}"
+                    )
+
+
+def _run(x: Tensor, weight: Tensor, bias: Tensor | None, cu_seqlens: Tensor | None, *rest: Any) -> Tensor:
+    states, slots, has_state, accepted, windows, window_slots, null_slot, silu = rest
+    call = Call(x, weight, bias, silu, cu_seqlens)
+    pool = Pool(states, slots, null_slot, has_state, accepted, windows, window_slots)
+    if checks.values_wanted(x):
+        _check_values(call, pool)
+    y = rows.fresh(x)
+    ops.path(x.is_cuda).forward_on_pool(call, pool, y)
+    return y
+
+
+_operator = library.define(
+    "causal_conv1d_on_pool(Tensor x, Tensor weight, Tensor? bias, Tensor? cu_seqlens, Tensor(a!) states, Tensor? slots,"
+    " Tensor? has_state, Tensor? accepted, Tensor(b!)? windows, Tensor? window_slots, int null_slot, bool silu)"
+    " -> Tensor",
+    _run,
+    lambda x, *rest: rows.fresh(x),
+)
