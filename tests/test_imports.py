@@ -18,6 +18,7 @@ FAMILIES = ["_delta", "_norm", "_conv", "_rope", "_linear"]
 LAYERS = [
     ["_core"],
     FAMILIES,
+    ["_fused"],
     ["cache", "distributed"],
     [""],
     ["compat"],
@@ -27,7 +28,7 @@ LAYERS = [
     ["__main__"],
 ]
 # The same inside a family. Modules that are not named here come first.
-FAMILY_LAYERS = [[], ["cpu", "portable", "hopper", "kernels"], ["ops"], ["api"], ["slots", "pool"]]
+FAMILY_LAYERS = [[], ["kernels"], ["cpu", "gpu", "portable", "hopper"], ["cpu_backward"], ["ops"], ["api"], ["slots", "pool"]]
 
 
 def layer(layers, name):

@@ -1,0 +1,49 @@
+"""Public operators that join two families."""
+
+import torch
+from torch import Tensor
+
+from isodelta._core import checks, library, rows
+from isodelta._norm import api as norm
+from isodelta._rope import api as rope
+from isodelta._rope import ops
+
+
+def rope_3d(
+    q: Tensor,
+    k: Tensor,
+    tables: rope.Rope3DTables,
+    *,
+    q_norm_weight: Tensor | None = None,
+    k_norm_weight: Tensor | None = None,
+    eps: float = 1e-6,
+    q_scale: float | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Turn each pair of neighbouring channels (e, o) into (e cos - o sin, e sin + o cos).
+
+    Each product and sum is rounded to fp32, as in eager PyTorch, and the result to q's dtype.
+
+    Args:
+        q, k: [B, frames, height, width, heads, D] in bf16, fp16 or fp32.
+        tables: from `rope_3d_tables`.
+        q_norm_weight, k_norm_weight: [D]. First apply `rms_norm(..., weight, eps, family="pairwise")` to that tensor.
+        q_scale: then multiply q by it. Fused or not, these steps give the same bits.
+    """
+    rope.check(q, k, tables)
+    weights = (q_norm_weight, k_norm_weight)
+    for name, weight in zip(("q_norm_weight", "k_norm_weight"), weights, strict=True):
+        if weight is not None:
+            checks.tensor(name, weight, checks.FLOATS, q.device)
+            checks.shape(name, weight, "D", (q.shape[5],))
+    eps = norm.check_eps(eps)
+    q_scale = None if q_scale is None else checks.number("q_scale", q_scale)
+
+    training = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (q, k, *weights))
+    if training or q.shape[5] > rows.PAIRWISE_CHUNK:  # the norm's backward and its wide rows are its own kernels' work
+        q, k = (
+            x if w is None else norm.rms_norm(x, w, eps, family="pairwise")
+            for x, w in ((q, weights[0]), (k, weights[1]))
+        )
+        weights = (None, None)
+    rotate = ops.rotate_op if library.needs_dispatch(q, k, *tables, *weights) else ops.rotate
+    return rotate(q, k, list(tables), *weights, eps, q_scale, False)

@@ -1,0 +1,1 @@
+"""Rotary position embedding over the frames, rows and columns of a video."""
