@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -64,3 +65,14 @@ def prefill(
             lengths=lengths,
             normalize=normalize,
         )
+
+
+def lengths_name(lengths: Sequence[int]) -> str:
+    """The form in which the command line takes and shows a batch's lengths."""
+    if len(set(lengths)) == 1:
+        return f"{len(lengths)}x{lengths[0]}"
+    return "ragged" if list(lengths) == LENGTHS["ragged"] else "+".join(map(str, lengths))
+
+
+def relative_error(actual: Tensor, expected: Tensor) -> float:
+    return ((actual.double() - expected).norm() / expected.norm()).item()

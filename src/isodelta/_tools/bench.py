@@ -1,0 +1,151 @@
+"""Timing the libraries: they compile side by side, and are then timed one at a time.
+
+Each package and head count has a process of its own, which lives through both phases. So nothing is compiled or
+loaded twice, and a library that crashes takes no other with it.
+"""
+
+import datetime
+import math
+import multiprocessing
+import os
+import sys
+from collections.abc import Iterator
+from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor, as_completed
+from typing import Any
+
+import torch
+from rich.progress import Progress
+from torch import Tensor
+
+import isodelta
+from isodelta._tools import timing, workloads
+from isodelta._tools.contenders import LIBRARIES
+from isodelta._tools.records import Cell, Record
+
+CHECKED_TOKENS = 80  # enough to cross a chunk's edge; the oracle is slow
+DIED = "its process died"
+
+Task = tuple[Cell, str]  # and a library's name
+
+
+def run(
+    tasks: list[Task], device: torch.device, jobs: int, progress: Progress, *, compile_only: bool = False
+) -> Iterator[Record]:
+    """Yields each task's record as it is made. With `compile_only`, only the failures."""
+    compiles = device.type == "cuda"
+    compiling = progress.add_task("compiling", total=len(tasks), visible=compiles)
+    measuring = progress.add_task("timing", total=len(tasks), visible=not compile_only)
+    fingerprint = isodelta.fingerprint(device)
+    names = list(dict.fromkeys(map(_worker_of, tasks)))
+    context = multiprocessing.get_context("spawn")
+    for first in range(0, len(names), jobs):
+        workers = {name: ProcessPoolExecutor(1, context, _start, (device,)) for name in names[first : first + jobs]}
+        wave = {task: workers[name] for task in tasks if (name := _worker_of(task)) in workers}
+        try:
+            warming = {worker.submit(_warm, *task, device): task for task, worker in wave.items() if compiles}
+            failures = {}
+            for future in as_completed(warming):
+                failures[warming[future]] = _failure_of(future)
+                progress.advance(compiling)
+            for task, worker in wave.items():
+                if failure := failures.get(task):
+                    figures: dict[str, Any] = {"failure": failure}
+                elif compile_only:
+                    continue
+                else:
+                    figures = _measure_in(worker, task, device)
+                date = datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds")
+                yield Record(*task, date, fingerprint.split(";")[0], fingerprint, str(torch.__version__), **figures)
+                progress.advance(measuring)
+        finally:
+            for worker in workers.values():
+                worker.shutdown(wait=False, cancel_futures=True)
+
+
+def _worker_of(task: Task) -> tuple[str, int, int]:
+    cell, library = task
+    return LIBRARIES[library].package, cell.heads, cell.v_heads
+
+
+def _measure_in(worker: ProcessPoolExecutor, task: Task, device: torch.device) -> dict[str, Any]:
+    try:
+        return worker.submit(_measure, *task, device).result()
+    except BrokenExecutor:
+        return {"failure": DIED}
+
+
+def _failure_of(warming: Future[str | None]) -> str | None:
+    return DIED if isinstance(warming.exception(), BrokenExecutor) else warming.result()
+
+
+# The rest runs in the workers.
+
+
+def _start(device: torch.device) -> None:
+    quiet = os.open(os.devnull, os.O_WRONLY)  # the peers' compilers log a great deal
+    os.dup2(quiet, 1)
+    os.dup2(quiet, 2)
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # or each worker starts a pool of its own
+    torch.set_grad_enabled(False)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+
+
+def _inputs(cell: Cell, device: torch.device) -> workloads.Prefill:
+    return workloads.prefill(
+        list(cell.lengths),
+        cell.heads,
+        cell.v_heads,
+        normalize=cell.normalize,
+        key_dim=cell.key_dim,
+        value_dim=cell.value_dim,
+        dtype=getattr(torch, cell.dtype),
+        device=device,
+    )
+
+
+def _warm(cell: Cell, library: str, device: torch.device) -> str | None:
+    """Call once, and return the failure if there is one."""
+    try:
+        LIBRARIES[library].bind(_inputs(cell, device))()
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+    except torch.OutOfMemoryError:  # the others hold memory now, and will not when this one is timed
+        torch.cuda.empty_cache()
+    except Exception as error:
+        return _describe(error)
+    return None
+
+
+def _measure(cell: Cell, library: str, device: torch.device) -> dict[str, Any]:
+    try:
+        figures = _figures(_inputs(cell, device), library)
+        torch.cuda.empty_cache()
+    except Exception as error:
+        return {"failure": _describe(error)}
+    return figures
+
+
+def _figures(w: workloads.Prefill, library: str) -> dict[str, Any]:
+    call = LIBRARIES[library].bind(w)
+    error = _relative_error(call(), w)
+    if not math.isfinite(error):
+        return {"failure": "its output is not finite"}
+    return {
+        "library_version": str(getattr(sys.modules[LIBRARIES[library].package], "__version__", "unknown")),
+        "us": round(timing.device_us(call, w.q.device), 2),
+        "host_us": round(timing.host_us(call, calls=9), 1) if w.q.is_cuda else None,
+        "relative_error": round(error, 9),
+    }
+
+
+def _relative_error(out: Tensor, w: workloads.Prefill) -> float:
+    """On the first tokens, to show that the libraries compute the same thing."""
+    count = min(CHECKED_TOKENS, w.lengths[0])
+    tokens = (x[:, :count] for x in (w.q, w.k, w.v, w.g, w.beta))
+    expected, _ = isodelta.reference.gated_delta_rule(*tokens, normalize_qk=w.normalize, initial_state=w.state[:1])
+    return workloads.relative_error(out.flatten(0, -3)[:count], expected[0])
+
+
+def _describe(error: Exception) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())}"[:300].removesuffix(": ")

@@ -1,0 +1,81 @@
+"""The benchmark's results, and the JSON Lines files in which users keep them."""
+
+import dataclasses
+import json
+import types
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+FORMAT = 1  # goes up when a field is removed or changes its meaning; readers skip fields that they do not know
+
+
+@dataclass(frozen=True)
+class Cell:
+    """One workload."""
+
+    heads: int
+    v_heads: int
+    key_dim: int
+    value_dim: int
+    dtype: str
+    lengths: tuple[int, ...]
+    normalize: bool
+
+
+@dataclass(frozen=True)
+class Record:
+    """One library on one cell: its figures, or else why it failed."""
+
+    cell: Cell
+    library: str
+    date: str
+    device: str
+    fingerprint: str
+    torch: str
+    library_version: str | None = None
+    us: float | None = None
+    host_us: float | None = None
+    relative_error: float | None = None
+    failure: str | None = None
+
+
+def to_line(record: Record) -> str:
+    fields = dataclasses.asdict(record)
+    cell = fields.pop("cell")
+    return json.dumps({"format": FORMAT, "operation": "gated_delta_rule", **cell, **fields}, allow_nan=False) + "\n"
+
+
+def read(path: Path) -> Iterator[Record]:
+    for number, line in enumerate(path.read_bytes().splitlines(), 1):
+        if line.strip():
+            try:
+                yield _from_line(line)
+            except (ValueError, TypeError) as error:
+                raise ValueError(f"{path}, line {number}: not a benchmark record: {error}") from error
+
+
+def _from_line(line: bytes) -> Record:
+    fields = json.loads(line)
+    found = fields.get("format") if isinstance(fields, dict) else None
+    if found != FORMAT:
+        raise ValueError(f"its format is {found}, and this release of isodelta reads format {FORMAT}")
+    cell = Cell(**_select(Cell, fields | {"lengths": tuple(map(int, fields.get("lengths", ())))}))
+    record = Record(**_select(Record, fields | {"cell": cell}))
+    if not cell.lengths or not (record.failure or (record.us or 0) > 0):
+        raise ValueError("it needs lengths, and either a positive time or a failure")
+    return record
+
+
+def _select(kind: Any, fields: dict[str, Any]) -> dict[str, Any]:
+    """The entries that `kind` has fields for, checked against the fields' types."""
+    chosen = {}
+    for field in dataclasses.fields(kind):
+        if field.name in fields:
+            value = chosen[field.name] = fields[field.name]
+            number = float(value) if type(value) is int else value  # some JSON writers drop a float's ".0"
+            wanted: Any = tuple if isinstance(field.type, types.GenericAlias) else field.type
+            if not (isinstance(value, wanted) or isinstance(number, wanted)):
+                raise TypeError(f"{field.name} is {value!r}")
+    return chosen

@@ -1,0 +1,150 @@
+"""The command line, as a user meets it."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import isodelta
+from isodelta._tools import cli, demo
+
+SMALL = ["--heads", "1/2", "--lengths", "2x40", "70+3", "--normalize", "on"]
+
+
+def record(library, us, **changes):
+    cell = {"heads": 2, "v_heads": 8, "key_dim": 128, "value_dim": 128, "dtype": "bfloat16", "lengths": [64, 64]}
+    made = {"date": "2027-01-02T12:00:00+00:00", "device": "A GPU", "fingerprint": "A GPU; triton 3", "torch": "2.11"}
+    return {"format": 1, **cell, "normalize": True, "library": library, "us": us, **made} | changes
+
+
+def saved(path, *records):
+    path.write_text("".join(json.dumps(fields) + "\n" for fields in records))
+    return str(path)
+
+
+def refusal(capsys, *arguments):
+    with pytest.raises(SystemExit) as stop:
+        cli.main(arguments)
+    assert stop.value.code == 2
+    return capsys.readouterr().err
+
+
+@pytest.fixture(autouse=True)
+def elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("COLUMNS", "200")
+
+
+def test_info_as_a_module(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(isodelta.__path__[0]) + "/..")
+    result = subprocess.run([sys.executable, "-m", "isodelta", "info"], capture_output=True, text=True, check=True)
+    assert f"fingerprint: {isodelta.fingerprint('cpu')}" in result.stdout
+    assert f"torch {torch.__version__}" in result.stdout
+
+
+def test_demo_passes(device, capsys):
+    assert cli.main(["demo", "--device", str(device)]) == 0
+    text = capsys.readouterr().out
+    assert text.count("  ok  ") == 8 and "tokens a second" in text
+
+
+def test_demo_notices_bits_that_depend_on_the_batch(monkeypatch, capsys):
+    def drifting(*arguments, rule=isodelta.gated_delta_rule, **options):
+        return rule(*arguments, scale=0.0884, **options)
+
+    monkeypatch.setattr(isodelta, "gated_delta_rule", drifting)
+    monkeypatch.setattr(demo, "_time", lambda _: 1.0)
+    monkeypatch.setattr(demo, "HEADS", 2)
+    monkeypatch.setattr(demo, "V_HEADS", 2)
+    assert cli.main(["demo", "--device", "cpu"]) == 1
+    assert "FAILED alone as in the packed batch" in capsys.readouterr().out
+
+
+def test_bench_writes_what_it_can_draw_again(device, tmp_path, capsys):
+    assert cli.main(["bench", "--device", str(device), "--libraries", "isodelta", *SMALL]) == 0
+    first = capsys.readouterr().out
+    (path,) = tmp_path.glob("isodelta-bench-*.jsonl")
+    records = [json.loads(line) for line in path.read_text().splitlines()]
+    assert [fields["lengths"] for fields in records] == [[40, 40], [70, 3]]
+    for fields in records:
+        assert fields["fingerprint"] == isodelta.fingerprint(device)
+        assert fields["us"] > 0 and 0 < fields["relative_error"] < 0.0045
+    assert path.with_suffix(".png").read_bytes().startswith(b"\x89PNG")
+
+    assert cli.main(["bench", "--from", str(path)]) == 0
+    assert capsys.readouterr().out in first
+
+
+def test_a_peer_that_fails_or_crashes_is_reported(tmp_path, monkeypatch, capsys):
+    for package, source in {"flash_qla": "raise ImportError('needs [sm_90]')", "fla": "import os; os._exit(1)"}.items():
+        (tmp_path / f"{package}.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    assert (
+        cli.main(["bench", "--device", "cpu", "--libraries", "fla", "flashqla", *SMALL, "--output", "out.jsonl"]) == 0
+    )
+    text = capsys.readouterr().out
+    assert "flashqla failed in 2 cells: ImportError: needs [sm_90]" in text
+    assert "fla failed in 2 cells: its process died" in text
+    assert len((tmp_path / "out.jsonl").read_text().splitlines()) == 4
+
+
+def test_speed_up_is_over_the_fastest_peer_of_each_cell(tmp_path, capsys):
+    other = {"lengths": [5, 9]}
+    peers = saved(
+        tmp_path / "peers.jsonl",
+        *(record("isodelta", 999), record("fla", 40), record("flashqla", 20.0, added_later=1)),
+        *(record("fla", 80.0, **other), record("flashqla", None, failure="no", **other)),
+        record("fla", 1.0, device="Another GPU"),
+    )
+    ours = saved(tmp_path / "ours.jsonl", record("isodelta", 10.0), record("isodelta", 10.0, **other))
+    assert cli.main(["bench", "--from", peers, ours, "--plot", "plot.svg"]) == 0
+    text = capsys.readouterr().out
+    assert "geometric mean 4.00x the fastest peer; 2.00x to 8.00x in 2 of 2 cells" in text
+    assert "geometric mean 4.00x" in (tmp_path / "plot.svg").read_text()
+
+
+def test_no_file_is_overwritten_unasked(tmp_path, capsys):
+    kept, plot = saved(tmp_path / "kept.jsonl", record("isodelta", 1.0)), tmp_path / "plot.png"
+    plot.write_text("mine")
+    assert "kept.jsonl exists" in refusal(capsys, "bench", "--output", kept)
+    assert "plot.png exists" in refusal(capsys, "bench", "--output", "plot.jsonl")
+    assert "plot.png exists" in refusal(capsys, "bench", "--from", kept, "--plot", "plot.png")
+    assert plot.read_text() == "mine"
+    assert cli.main(["bench", "--from", kept, "--plot", "plot.png", "--force"]) == 0
+    assert plot.read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        (json.dumps(record("fla", 1.0, format=2)), "its format is 2"),
+        (json.dumps(record("fla", "fast")), "us is 'fast'"),
+        (json.dumps(record("fla", 0)), "a positive time or a failure"),
+        ('{"format": 1, "lengths": [1]}', "heads"),
+        ('{"format": 1, "he', "not a benchmark record"),
+        ("[]", "not a benchmark record"),
+    ],
+)
+def test_a_bad_record_is_located(tmp_path, capsys, line, message):
+    (tmp_path / "bad.jsonl").write_text(json.dumps(record("fla", 1.0)) + "\n" + line)
+    error = refusal(capsys, "bench", "--from", "bad.jsonl")
+    assert "bad.jsonl, line 2" in error and message in error
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--heads 3/4", "not a multiple"),
+        ("--lengths 4x", "not a positive whole number"),
+        ("--device cuda:99", "there is no device"),
+        ("--plot a.doc", "must end in"),
+        ("--output absent/a.jsonl", "there is no directory"),
+        ("--from absent.jsonl", "absent.jsonl"),
+        ("--compile-only --output a.jsonl", "write no --output"),
+    ],
+)
+def test_bad_options(capsys, tmp_path, arguments, message):
+    assert message in refusal(capsys, "bench", *arguments.split())
+    assert not list(tmp_path.iterdir())
