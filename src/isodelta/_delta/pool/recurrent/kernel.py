@@ -1,0 +1,313 @@
+"""The recurrence on a GPU. Memory bounds it: each program reads some rows of one V x K state once, and writes them."""
+
+import functools
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from isodelta._core import tiles
+from isodelta._core.launch import Launcher
+from isodelta._delta import call, gates
+from isodelta._delta.pool.recurrent.steps import Steps
+
+EPSILON = tl.constexpr(call.EPSILON)
+WARP_FLOATS = 1024  # of the state
+SCAN = tl.constexpr(32)  # indices checked at a time
+NAN = tl.constexpr(0x7FC00000)
+
+
+@triton.jit
+def _spread_sum(x: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
+    """Each element of [R, 2^BITS] becomes its row's pairwise sum.
+
+    `tl.sum` would take its order from the tensors' alignment. And a pairwise sum that shrinks the tile loses its
+    layout, which the compiler would then force on the state, with a whole row in every thread.
+    """
+    cube = tl.reshape(x, (x.shape[0],) + (2,) * BITS)
+    for axis in tl.static_range(BITS, 0, -1):
+        cube = tl.broadcast_to(tl.sum(cube, axis, keep_dims=True), cube.shape)
+    return tl.reshape(cube, x.shape)
+
+
+@triton.jit
+def _repeat(x: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
+    return tl.reshape(tl.broadcast_to(x[None], (ROWS // x.shape[0], x.shape[0], x.shape[1])), (ROWS, x.shape[1]))
+
+
+@triton.jit
+def _first_fault(cu_seqlens: tl.tensor, count: int, tokens: int) -> tl.tensor:
+    """The first of `count` sequences whose offsets are negative, fall or pass `tokens`; `count` if none does."""
+    found = tl.zeros((8 * SCAN,), tl.int32) + count
+    for first in range(0, count, 8 * SCAN):
+        n = first + tl.arange(0, 8 * SCAN)
+        start = tl.load(cu_seqlens + n, n < count, 0)
+        stop = tl.load(cu_seqlens + n + 1, n < count, 0)
+        found = tl.minimum(found, tl.where((start < 0) | (stop < start) | (stop > tokens), n, count))
+    return tl.min(found)
+
+
+@triton.jit
+def _fill(rows: tl.tensor, mask: tl.tensor, stride: int, start: int, stop: int, value: tl.tensor) -> None:
+    """Set the output at `rows` [R, 1] for the tokens from `start` to `stop`."""
+    for first in range(start, stop, SCAN):
+        t = (first + tl.arange(0, SCAN)).to(tl.int64)[None, :]
+        tl.store(rows + t * stride, value, mask & (t < stop))
+
+
+@triton.jit
+def _slot(table: tl.tensor | None, place: tl.tensor, n: tl.tensor, FIRST_SLOT: tl.constexpr) -> tl.tensor:
+    """Negative for none. Without a table, sequence n has row n."""
+    slot = n
+    if table is not None:
+        slot = tl.load(table + place).to(tl.int64)
+        slot = tl.where(slot < FIRST_SLOT, -1, slot)
+    return slot
+
+
+@triton.jit
+def _tile(states: tl.tensor, head: tl.tensor, rows: tl.tensor, columns: tl.tensor, STRIDES: tl.constexpr) -> tl.tensor:
+    return states + head * STRIDES[0] + rows.to(tl.int64) * STRIDES[2] + columns.to(tl.int64) * STRIDES[1]
+
+
+# fmt: off
+@triton.jit(
+    do_not_specialize=[
+        "beta", "beta_b", "beta_t", "beta_h", "g", "g_b", "g_t", "g_h", "A_log", "dt_bias", "tokens", "sequences",
+        "cu_seqlens", "initial_count", "initial_slots", "initial_slots_n", "initial_slots_t",
+        "accepted", "accepted_n", "accepted_max", "final_count", "final_slots", "final_slots_n", "snapshot_count",
+        "snapshot_slots", "snapshot_slots_n", "snapshot_slots_t", "parents", "parents_n", "parents_t", "capacity",
+    ]
+)
+def _recur(
+    q: tl.tensor, q_b: int, q_t: int, q_h: int,
+    k: tl.tensor, k_b: int, k_t: int, k_h: int,
+    v: tl.tensor, v_b: int, v_t: int, v_h: int,
+    g: tl.tensor, g_b: int, g_t: int, g_h: int,
+    beta: tl.tensor, beta_b: int, beta_t: int, beta_h: int,
+    out: tl.tensor, out_b: int, out_t: int, out_h: int,
+    A_log: tl.tensor | None, dt_bias: tl.tensor | None, lower_bound: float | None, beta_scale: float | None,
+    scale: float, tokens: int, sequences: int, capacity: int, cu_seqlens: tl.tensor | None,
+    initial: tl.tensor | None, initial_count: int, initial_n: int, INITIAL: tl.constexpr,
+    final: tl.tensor | None, final_count: int, final_n: int, FINAL: tl.constexpr,
+    snapshots: tl.tensor | None, snapshot_count: int, snapshots_n: int, SNAPSHOTS: tl.constexpr, snapshots_t: int,
+    initial_slots: tl.tensor | None, initial_slots_n: int, initial_slots_t: int,
+    snapshot_slots: tl.tensor | None, snapshot_slots_n: int, snapshot_slots_t: int,
+    parents: tl.tensor | None, parents_n: int, parents_t: int,
+    final_slots: tl.tensor | None, final_slots_n: int,
+    accepted: tl.tensor | None, accepted_n: int, accepted_max: int,
+    HV: tl.constexpr, GROUP: tl.constexpr, K: tl.constexpr, V: tl.constexpr, BITS: tl.constexpr, BV: tl.constexpr,
+    COPIES: tl.constexpr, NORMALIZE: tl.constexpr, PER_CHANNEL: tl.constexpr, ROUND_BETA: tl.constexpr,
+    FIRST_SLOT: tl.constexpr, SLOT_PER_TOKEN: tl.constexpr, OVERLAP: tl.constexpr,
+) -> None:
+    # fmt: on
+    """A suffix names the axis of a stride. A packed call has one more sequence, which fills the rows that are left."""
+    BK: tl.constexpr = 1 << BITS
+    BLOCKS: tl.constexpr = (V + BV - 1) // BV
+    program = tl.program_id(0)
+    n, head = (program // (BLOCKS * HV)).to(tl.int64), (program // BLOCKS % HV).to(tl.int64)
+    rows, columns = program % BLOCKS * BV + tl.arange(0, BV)[:, None], tl.arange(0, BK)[None, :]
+    in_v, in_k = (rows < V) | (V % BV == 0), (columns < K) | (K == BK)
+    nan = tl.full((), NAN, tl.int32).to(tl.float32, bitcast=True)
+    out += head * out_h + rows
+    if OVERLAP:  # the launch overlaps the end of the kernel before it, whose results may not be read until here
+        tl.extra.cuda.gdc_wait()
+        tl.extra.cuda.gdc_launch_dependents()
+
+    # The sequence's tokens.
+    row, start, length = n, tl.zeros((), tl.int64), tokens
+    if cu_seqlens is not None:
+        if n == sequences:
+            good = _first_fault(cu_seqlens, sequences, tokens)
+            first, last = tl.load(cu_seqlens), tl.load(cu_seqlens + good)
+            sound = (first >= 0) & (first <= tokens)
+            first, last = tl.where(sound, first, 0), tl.where(sound, last, 0)
+            _fill(out, in_v, out_t, 0, first, 0.0)
+            _fill(out, in_v, out_t, last, tokens, tl.where(sound & (good == sequences), 0.0, nan))
+            return
+        row, start = tl.zeros((), tl.int64), tl.load(cu_seqlens + n).to(tl.int64)
+        stop = tl.load(cu_seqlens + n + 1)
+        length = tl.where((start >= 0) & (start <= stop) & (stop <= tokens), stop - start, 0).to(tl.int32)
+
+    # Its state. The load goes out first, so that the checks below take no time of their own.
+    fault, place = length > capacity, n * initial_slots_n
+    if accepted is not None:
+        count = tl.load(accepted + n * accepted_n).to(tl.int64)
+        miscounted = (count < 1) | (count > accepted_max)
+        place += tl.where(miscounted, 0, count - 1) * initial_slots_t
+    source = _slot(initial_slots, place, n, FIRST_SLOT)
+    wanted = source >= 0
+    if accepted is not None:
+        fault, wanted = fault | miscounted, wanted | miscounted
+    if final is not None:
+        target = _slot(final_slots, n * final_slots_n, n, FIRST_SLOT)
+        fault |= target >= final_count
+    if initial is not None:
+        fault |= source >= initial_count
+        pointers = _tile(initial + source * initial_n, head, rows, columns, INITIAL)
+        state = tl.load(pointers, in_v & in_k & (source >= 0) & (source < initial_count), 0.0)
+    else:
+        state = tl.zeros((BV, BK), tl.float32)
+
+    channels = tl.broadcast_to(columns, (COPIES, BK))  # copies give q and k the state's layout, and so spare shuffles
+    q += row * q_b + start * q_t + head // GROUP * q_h + channels
+    k += row * k_b + start * k_t + head // GROUP * k_h + channels
+    v += row * v_b + start * v_t + head * v_h + rows
+    g += row * g_b + start * g_t + head * g_h
+    beta += row * beta_b + start * beta_t + head * beta_h
+    out += row * out_b + start * out_t
+    a_log, bias, in_g = None, None, True
+    if A_log is not None:
+        a_log = tl.load(A_log + head)
+    if PER_CHANNEL:
+        g, in_g = g + columns, in_k
+        if dt_bias is not None:
+            bias = tl.load(dt_bias + head * K + columns, in_k, 0.0)
+    elif dt_bias is not None:
+        bias = tl.load(dt_bias + head)
+    more = length > 0
+    q_next, k_next, v_next = tl.load(q, in_k & more, 0.0), tl.load(k, in_k & more, 0.0), tl.load(v, in_v & more, 0.0)
+    g_next, beta_next = tl.load(g, more & in_g, 0.0), tl.load(beta, more, 0.0)
+
+    # Every fault is known before the first write.
+    if snapshots is not None:
+        snapshots = _tile(snapshots, head, rows, columns, SNAPSHOTS)
+        if not SLOT_PER_TOKEN:
+            kept = _slot(snapshot_slots, n * snapshot_slots_n, n, FIRST_SLOT)
+            fault |= kept >= snapshot_count
+        if parents is not None or (SLOT_PER_TOKEN and snapshot_slots is not None):
+            for base in range(0, tl.minimum(length, capacity), SCAN):
+                step = base + tl.arange(0, SCAN)
+                used = step < tl.minimum(length, capacity)
+                if parents is not None:
+                    earlier = tl.load(parents + n * parents_n + step * parents_t, used, 0)
+                    wrong = (step > 0) & ((earlier < 0) | (earlier >= step) | (kept < 0))
+                else:
+                    named = tl.load(snapshot_slots + n * snapshot_slots_n + step * snapshot_slots_t, used, 0)
+                    wrong = named >= snapshot_count
+                fault |= tl.max((used & wrong).to(tl.int32)) > 0
+    if cu_seqlens is not None:
+        intact = _first_fault(cu_seqlens, n.to(tl.int32) + 1, tokens) > n
+        fault, length = fault | ~intact, tl.where(intact, length, 0)
+    if fault | ~wanted:
+        _fill(out, in_v, out_t, 0, length, tl.where(wanted, nan, 0.0))
+        if final is not None and final_slots is None and cu_seqlens is not None:
+            tl.store(_tile(final + n * final_n, head, rows, columns, FINAL), nan, in_v & in_k & ~intact)
+        return
+
+    state = state.to(tl.float32)
+    for t in range(length):
+        query, key, value = q_next.to(tl.float32), k_next.to(tl.float32), v_next.to(tl.float32)
+        decay = tl.exp(gates.log_decay(g_next, a_log, bias, lower_bound, False))
+        strength = gates.strength(beta_next, beta_scale)
+        if ROUND_BETA:
+            strength = strength.to(beta_next.dtype).to(tl.float32)
+        q, k, v, g, beta, more = q + q_t, k + k_t, v + v_t, g + g_t, beta + beta_t, t + 1 < length
+        q_next, k_next = tl.load(q, in_k & more, 0.0), tl.load(k, in_k & more, 0.0)
+        v_next, g_next, beta_next = tl.load(v, in_v & more, 0.0), tl.load(g, more & in_g, 0.0), tl.load(beta, more, 0.0)
+        if parents is not None:  # noqa: SIM102 (the outer test is made when compiling)
+            if t > 0:
+                parent = tl.load(parents + n * parents_n + t * parents_t).to(tl.int64)
+                tl.debug_barrier()  # other threads may have stored it
+                state = tl.load(snapshots + kept * snapshots_n + parent * snapshots_t, in_v & in_k, 0.0).to(tl.float32)
+
+        if NORMALIZE:
+            query *= tl.rsqrt(_spread_sum(query * query, BITS) + EPSILON)
+            key *= tl.rsqrt(_spread_sum(key * key, BITS) + EPSILON)
+        query, key = _repeat(query, BV), _repeat(key, BV)
+        state *= decay
+        state = tl.fma(strength * (value - _spread_sum(state * key, BITS)), key, state)
+        tl.store(out, scale * tiles._add_neighbours(state * query), in_v)
+        out += out_t
+
+        if snapshots is not None:
+            if SLOT_PER_TOKEN:
+                place = n * snapshot_slots_n + t * snapshot_slots_t
+                slot = _slot(snapshot_slots, place, row * tokens + start + t, FIRST_SLOT)
+                tl.store(snapshots + slot * snapshots_n, state, in_v & in_k & (slot >= 0))
+            else:
+                slot = kept * snapshots_n + tl.cast(t, tl.int64) * snapshots_t
+                tl.store(snapshots + slot, state, in_v & in_k & (kept >= 0))
+    if final is not None:
+        tl.store(_tile(final + target * final_n, head, rows, columns, FINAL), state, in_v & in_k & (target >= 0))
+
+
+_launch = Launcher(_recur)
+
+
+@functools.cache
+def _can_overlap(device: torch.device) -> bool:
+    """Whether it has programmatic dependent launch, which hides much of a small batch's latency."""
+    return device.type == "cuda" and torch.version.hip is None and torch.cuda.get_device_capability(device) >= (9, 0)
+
+
+@functools.cache
+def _tiling(key_dim: int, value_dim: int, k_first: bool, itemsize: int) -> tuple[int, int, int, int]:
+    """BITS, BV, COPIES and the number of warps. None of them affects rounding."""
+    bits = (key_dim - 1).bit_length()
+    warps = 4 if k_first else 1  # where V is the contiguous axis, more rows make whole cache lines
+    rows = min(warps * WARP_FLOATS >> bits, triton.next_power_of_2(value_dim))
+    return bits, rows, min(rows, warps * 4 // itemsize), warps
+
+
+def forward(steps: Steps) -> None:
+    (_, tokens, heads, key_dim), (_, _, v_heads, value_dim) = steps.k.shape, steps.v.shape
+    out = steps.out if steps.out.stride(3) == 1 else torch.empty_like(steps.out, memory_format=torch.contiguous_format)
+    form, snapshots, sequences = steps.gates, steps.snapshots, steps.sequences
+    pool = steps.final if steps.initial is None else steps.initial
+    layout = (False, 4) if pool is None else (pool.stride(3) == 1, pool.element_size())
+    bits, rows, copies, warps = _tiling(key_dim, value_dim, *layout)
+    overlap = _can_overlap(out.device)
+    by_step = snapshots is not None and snapshots.ndim == 5
+    programs = (sequences + (steps.cu_seqlens is not None)) * v_heads * -(-value_dim // rows)
+    _launch(
+        (programs, 1, 1),
+        *_rows(steps.q),
+        *_rows(steps.k),
+        *_rows(steps.v),
+        *_rows(steps.g),
+        *_rows(steps.beta),
+        *_rows(out),
+        *(x if x is None else x.contiguous() for x in (form.A_log, form.dt_bias)),
+        *(x if x is None else float(x) for x in (form.lower_bound, form.beta_scale)),
+        *(steps.scale, tokens, sequences, steps.capacity),
+        None if steps.cu_seqlens is None else steps.cu_seqlens.contiguous(),
+        *_states(steps.initial),
+        *_states(steps.final),
+        *_states(snapshots),
+        snapshots.stride(1) if snapshots is not None and by_step else 0,
+        *_table(steps.initial_slots),
+        *_table(steps.snapshot_slots),
+        *_table(steps.parents),
+        *_table(steps.final_slots)[:2],
+        *_table(steps.accepted)[:2],
+        0 if steps.accepted is None or steps.initial_slots is None else steps.initial_slots.shape[1],
+        *(v_heads, v_heads // heads, key_dim, value_dim, bits, rows, copies),
+        *(steps.normalize, steps.g.ndim == 4, steps.round_beta, steps.first_slot, not by_step, overlap),
+        num_warps=warps,
+        **({"launch_pdl": True} if overlap else {}),
+    )
+    if out is not steps.out:
+        steps.out.copy_(out)
+
+
+def _rows(x: Tensor) -> tuple[Tensor | int, ...]:
+    """A tensor and its batch, token and head strides. The kernel needs adjacent channels."""
+    strides = x.stride()
+    if len(strides) == 4 and strides[3] != 1 and x.shape[3] > 1:
+        return _rows(x.contiguous())
+    return x, *strides[:3]
+
+
+def _table(x: Tensor | None) -> tuple[object, ...]:
+    """Indices, and their strides by sequence and by token."""
+    return (None, 0, 0) if x is None else (x, *x.stride(), 0)[:3]
+
+
+def _states(x: Tensor | None) -> tuple[object, ...]:
+    """A pool, its size, its slots' stride, and the strides within a slot."""
+    if x is None:
+        return None, 0, 0, None
+    strides = x.stride()
+    return x, x.shape[0], strides[0], strides[-3:]
