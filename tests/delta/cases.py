@@ -4,6 +4,7 @@ On a GPU each dtype, head size and absent tensor compiles a kernel. So `run` mak
 otherwise: packed, with int32 offsets and an fp32 state in and out.
 """
 
+import dataclasses
 import itertools
 from typing import NamedTuple
 
@@ -73,16 +74,27 @@ def run(x, offsets=None, state=None, rule=isodelta.gated_delta_rule, **options):
     return rule(*x, cu_seqlens=offsets, initial_state=state, output_final_state=True, **options)
 
 
+def exact_rule(*tokens, gates=None, **options):
+    """With few heads a GPU spends longer launching the oracle's steps than a CPU does computing them."""
+    if tokens[2].shape[2] < 8:
+        tokens = [x.cpu() for x in tokens]
+        options = {name: x.cpu() if torch.is_tensor(x) else x for name, x in options.items()}
+        if gates is not None:
+            bias = None if gates.dt_bias is None else gates.dt_bias.cpu()
+            gates = dataclasses.replace(gates, A_log=gates.A_log.cpu(), dt_bias=bias)
+    return isodelta.reference.gated_delta_rule(*tokens, gates=gates, **options)
+
+
 def oracle(*arguments, **options):
-    return run(*arguments, rule=isodelta.reference.gated_delta_rule, **options)
+    return run(*arguments, rule=exact_rule, **options)
 
 
 def assert_accurate(x, *arguments, bound=None, state_bound=None, **options):
     bound = bound or TOLERANCE[x.v.dtype]
     (o, state), (exact_o, exact_state) = run(x, *arguments, **options), oracle(x, *arguments, **options)
     assert (o.dtype, state.dtype) == (x.v.dtype, torch.float32)
-    assert relative_error(o, exact_o) <= bound
-    assert relative_error(state, exact_state) <= (state_bound or bound)
+    errors = relative_error(o, exact_o), relative_error(state, exact_state)
+    assert errors[0] <= bound and errors[1] <= (state_bound or bound), f"the errors of o and the state are {errors}"
 
 
 def assert_same_results(actual, expected):

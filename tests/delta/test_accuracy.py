@@ -71,8 +71,9 @@ def test_repeated_keys_that_overshoot(kind):
 @pytest.mark.parametrize("beta", [0.05, 1, 1.9, 2])
 def test_any_strength(any_kind, beta):
     x = any_kind.tokens(300)
-    bound = TOLERANCE[any_kind.dtype] * (1.4 if beta > 1 else 1)
-    assert_accurate(x._replace(beta=torch.full_like(x.beta, beta)), bound=bound)
+    # Near 2 a write reflects the state, and so damps no error. In bf16 FLA's error at 1.9 is 1.4 tolerances.
+    bound = TOLERANCE[any_kind.dtype] * {1.9: 1.4, 2: 1.6}.get(beta, 1)
+    assert_accurate(x._replace(beta=torch.full_like(x.beta, beta)), bound=bound, state_bound=1.5 * bound)
 
 
 @pytest.mark.parametrize("beta", [1e-6, 1e-4, 1e-2])

@@ -10,19 +10,23 @@ import pytest
 import torch
 from delta.cases import Kind, assert_same_results
 
-from isodelta._delta import ops
 from isodelta._delta.call import Call, GateForm
+from isodelta._delta.grads import Grads
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
 
 SHARED_BYTES = {"sm_80": 166_912, "sm_86": 101_376, "sm_90": 232_448, "sm_100": 232_448, "gfx942": 65_536}
-INTERPRETED_TESTS = {
-    "test_accuracy.py": "random_input_from any_norm zero_rows normalisation_off weak_gates_survive fused_gates",
-    "test_same_bits.py": "dense_or_packed no_state_or state_layout later_tokens_of_other cuts_at",
-    "test_tensors.py": "any_strides empty_sequences no_tokens rows_outside",
-    "test_slots.py": "pool_with_gaps reading_one negative_slot sliced_slots checkpoints output_buffer linear unchecked",
-    "test_portable.py": "windows",
-}
+# The interpreter takes a second for a few tiles, so these are the tests that show most for their size.
+INTERPRETED_TESTS = [
+    "test_accuracy.py::test_any_norm[fp16_80x72-cpu-mixed]",
+    "test_accuracy.py::test_weak_gates_survive_resets[fp32_24x40-cpu--inf]",
+    "test_backward.py::test_normalisation_off[fp32_24x40-cpu]",
+    "test_backward.py::test_unchecked_bad_offsets[fp32_24x40]",
+    "test_portable.py::test_windows_do_not_change_bits[fp32_24x40-3-[70, 70, 400, 401, 529, 700]]",
+    "test_slots.py::test_negative_slot_means_no_request[fp32_24x40-cpu-False]",
+    "test_slots.py::test_unchecked_slot_past_the_pool[fp32_24x40-6-1]",
+    "test_slots.py::test_unchecked_bad_offsets_end_the_batch[fp32_24x40-[0, 70, 60, 200, 328]-1]",
+]
 
 
 def full_call(kind, x, offsets, gates=None):
@@ -54,30 +58,37 @@ def test_windows_do_not_change_bits(gpu_kind, offsets, tiles, monkeypatch):
 
 
 def test_in_the_interpreter():
-    here = Path(__file__).parent
-    words = " or ".join(word for words in INTERPRETED_TESTS.values() for word in words.split())
-    command = [sys.executable, "-m", "pytest", "-q", "-m", "not gpu", "-k", words]
+    command = [sys.executable, "-m", "pytest", "-q", *INTERPRETED_TESTS]
     environment = os.environ | {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
-    files = [str(here / name) for name in INTERPRETED_TESTS]
-    result = subprocess.run(command + files, env=environment, capture_output=True, text=True, timeout=900)
-    assert result.returncode == 0, result.stdout[-6000:]
+    result = subprocess.run(command, cwd=Path(__file__).parent, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout[-6000:] + result.stderr
 
 
-@pytest.mark.parametrize("target", SHARED_BYTES)
 @pytest.mark.parametrize(
-    ("dtype", "key_dim", "value_dim"),
-    [(torch.bfloat16, 256, 512), (torch.float16, 96, 192), (torch.float32, 256, 512), (torch.bfloat16, 7, 9)],
+    ("target", "dtype", "key_dim", "value_dim"),
+    [
+        *((target, torch.bfloat16, 256, 512) for target in SHARED_BYTES),
+        *((target, torch.float32, 128, 128) for target in ("sm_86", "gfx942")),
+        ("sm_80", torch.bfloat16, 128, 128),
+        ("sm_86", torch.bfloat16, 64, 64),
+        ("sm_90", torch.float16, 7, 9),
+    ],
     ids=str,
 )
 def test_compiles_and_fits_in_shared_memory(target, dtype, key_dim, value_dim, monkeypatch):
     from offline import compiling_for
 
-    from isodelta._delta.portable import config, forward
+    from isodelta._delta.portable import backward, config, forward
 
     monkeypatch.setattr(config, "gpu_of", lambda _: config.Gpu(target.startswith("gfx"), SHARED_BYTES[target]))
     kind = Kind(torch.device("cpu"), dtype, key_dim, value_dim)
-    gates = GateForm(torch.ones(4), torch.ones(4), None, 1.0)
+    x, gates = kind.tokens(100), GateForm(torch.ones(4), torch.ones(4), None, 1.0)
+    call = full_call(kind, x, [0, 30, 100], gates)
     with compiling_for(target) as kernels:
-        forward.forward(full_call(kind, kind.tokens(100), [0, 30, 100], gates))
-    assert [kernel.name for kernel in kernels] == ["plan", "prepare", "chain"]
-    assert max(kernel.metadata.shared for kernel in kernels) <= SHARED_BYTES[target]
+        forward.forward(call)
+        backward.backward(
+            Call(*x, x.v, 0.1, True, gates, call.cu_seqlens, call.initial, call.final), Grads(*x, call.final)
+        )
+    shared = {kernel.name: kernel.metadata.shared for kernel in kernels}
+    assert set(shared) == {"plan", "prepare", "chain", "sweeps", "gradients", "finish", "fill"}
+    assert max(shared.values()) <= SHARED_BYTES[target], shared

@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from isodelta._delta.call import EPSILON, GATE_FLOOR, TILE, Call, GateForm
+from isodelta._delta.grads import sigmoid, softplus
 
 CHUNK = TILE // 2  # tokens; on a CPU the smaller triangles save more than the extra steps cost
 _BLOCK_FLOATS = 2**20  # about what one thread works on at a time, so that it stays in cache; no effect on the bits
@@ -29,14 +30,29 @@ class Sequence(NamedTuple):
     length: int
 
 
+class Terms(NamedTuple):
+    """What needs no state, as [chunks and sequences and key heads, value heads of one, CHUNK, ...]."""
+
+    q: Tensor  # normalised and scaled
+    k: Tensor
+    q_length: Tensor | None
+    k_length: Tensor | None
+    beta: Tensor
+    between: Tensor  # D_ij = exp(G_i - G_j) up to the diagonal, with G the cumulative log decay
+    since_start: Tensor  # exp(G)
+    scores: Tensor  # lower(q k^T * D)
+    overlaps: Tensor  # k k^T * D
+    inverse: Tensor  # (I + diag(beta) strict_lower(overlaps))^-1
+
+
 class Chunks(NamedTuple):
-    """What the chain needs, as [chunks, streams, ...]. G is the cumulative log decay, and D_ij = exp(G_i - G_j)."""
+    """What the chain needs, as [chunks, streams, ...]."""
 
     read_keys: Tensor  # exp(G) k
-    queries: Tensor  # scale exp(G) q
+    queries: Tensor  # exp(G) q
     write_keys: Tensor  # exp(G_last - G) k
-    solved: Tensor  # (I + diag(beta) strict_lower(k k^T * D))^-1 diag(beta)
-    scores: Tensor  # scale lower(q k^T * D)
+    solved: Tensor  # inverse diag(beta)
+    scores: Tensor
     decay: Tensor  # exp(G_last)
 
 
@@ -82,18 +98,18 @@ class Window:
 
 
 def forward(call: Call) -> None:
-    with torch.inference_mode(), _plain_fp32():
+    with torch.inference_mode(), plain_fp32():
         for group in groups(call, requests(call, call.out)):
-            state = first_state(call, group)
+            state = load_states(call, group, call.initial)
             for window in windows(call, group):
                 _run_window(call, window, state[: len(window.sequences)])
             _keep_checkpoints(call, group, state)
             if call.final is not None:
-                _write_states(call.final, _slots(group, call.final_slots), state)
+                write_states(call.final, _slots(group, call.final_slots), state)
 
 
 @contextlib.contextmanager
-def _plain_fp32() -> Iterator[None]:
+def plain_fp32() -> Iterator[None]:
     """Autocast and `set_float32_matmul_precision` would each round the products' operands."""
     precision = torch._C._get_fp32_precision_getter("mkldnn", "matmul")
     reduced = precision in ("bf16", "tf32")
@@ -142,11 +158,11 @@ def groups(call: Call, sequences: list[Sequence]) -> list[list[Sequence]]:
     return [sequences[i : i + size] for i in range(0, len(sequences), size)]
 
 
-def windows(call: Call, group: list[Sequence]) -> Iterator[Window]:
+def windows(call: Call, group: list[Sequence], least: int = 1) -> Iterator[Window]:
     """Covers the group's chunks in order. The sequences still running are always the first few."""
     chunk, capacity = 0, _capacity(call)
     while group := [s for s in group if s.length > chunk * CHUNK]:
-        stop = min(chunk + max(1, capacity // len(group)), math.ceil(group[-1].length / CHUNK))
+        stop = min(chunk + max(least, capacity // len(group)), math.ceil(group[-1].length / CHUNK))
         yield Window(group, range(chunk, stop))
         chunk = stop
 
@@ -158,12 +174,12 @@ def _padded(size: int) -> int:
 # States.
 
 
-def first_state(call: Call, group: list[Sequence]) -> Tensor:
+def load_states(call: Call, group: list[Sequence], pool: Tensor | None) -> Tensor:
     """[sequences, HV, padded K, padded V]."""
     key_dim, (_, _, v_heads, value_dim) = call.k.shape[3], call.v.shape
     state = call.v.new_zeros((len(group), v_heads, _padded(key_dim), _padded(value_dim)), dtype=torch.float32)
-    if call.initial is not None:
-        state[:, :, :key_dim, :value_dim] = call.initial[_slots(group, call.initial_slots)]
+    if pool is not None:
+        state[:, :, :key_dim, :value_dim] = pool[_slots(group, call.initial_slots)]
     return state
 
 
@@ -172,7 +188,7 @@ def _slots(group: list[Sequence], table: Tensor | None) -> list[int]:
     return numbers if table is None else table[numbers].tolist()
 
 
-def _write_states(pool: Tensor, rows: list[int], states: Tensor) -> None:
+def write_states(pool: Tensor, rows: list[int], states: Tensor) -> None:
     """Skips the rows that are out of range."""
     size, _, key_dim, value_dim = pool.shape
     states = states[:, :, :key_dim, :value_dim]
@@ -193,14 +209,10 @@ def _keep_checkpoints(call: Call, sequences: list[Sequence], states: Tensor, pos
         tile, rest = divmod(s.length if position is None else position, TILE)
         entry = (s.row * call.q.shape[1] + s.start) // TILE + s.number + tile
         rows.append(-1 if rest else int(call.checkpoint_rows[entry]))
-    _write_states(call.checkpoints, rows, states)
+    write_states(call.checkpoints, rows, states)
 
 
 # The arithmetic.
-
-
-def _sigmoid(x: Tensor) -> Tensor:
-    return 1 / (1 + (-x).exp())
 
 
 def _gates(g: Tensor, beta: Tensor, form: GateForm) -> Tensor:
@@ -210,13 +222,13 @@ def _gates(g: Tensor, beta: Tensor, form: GateForm) -> Tensor:
         rate = form.A_log.double().exp()
         x = g if form.dt_bias is None else g + form.dt_bias.double()
         if form.lower_bound is None:
-            g = -rate * (x.clamp(min=0) + (-x.abs()).exp().log1p())
+            g = -rate * softplus(x)
         else:
-            g = form.lower_bound * _sigmoid(rate * x)
+            g = form.lower_bound * sigmoid(rate * x)
     elif form.linear:
         g = g.log()
     if form.beta_scale is not None:
-        beta = form.beta_scale * _sigmoid(beta)
+        beta = form.beta_scale * sigmoid(beta)
     return torch.stack((g.clamp(min=GATE_FLOOR), beta), -1)
 
 
@@ -224,7 +236,7 @@ def _decay(log: Tensor) -> Tensor:
     return F.threshold_(log.float().clamp_(_NEGLIGIBLE - 1, 0).exp_(), math.exp(_NEGLIGIBLE), 0.0)
 
 
-def _product(a: Tensor, b: Tensor, into: Tensor | None = None, sign: int = 1) -> Tensor:
+def product(a: Tensor, b: Tensor, into: Tensor | None = None, sign: int = 1) -> Tensor:
     """a b, or `into` += sign a b. A batch of one would reach another BLAS routine, so it is doubled."""
     if a.shape[0] > 1:
         return torch.bmm(a, b) if into is None else into.baddbmm_(a, b, alpha=sign)
@@ -232,38 +244,42 @@ def _product(a: Tensor, b: Tensor, into: Tensor | None = None, sign: int = 1) ->
     return torch.bmm(a, b)[:1] if into is None else into.copy_(torch.baddbmm(into, a, b, alpha=sign)[:1])
 
 
-def _prepare(call: Call, window: Window) -> Chunks:
-    """Everything that needs no state. Axes are [chunks and sequences and key heads, value heads of one, CHUNK, ...]."""
+def measure(call: Call, window: Window) -> Terms:
     q, k = window.load(call.q).flatten(0, 2), window.load(call.k).flatten(0, 2)
     gates = _gates(call.g[window.index], call.beta[window.index], call.gates)
     g, beta = window.cut(gates, 2, torch.float64).view(k.shape[0], -1, CHUNK, 2).split_with_sizes((1, 1), 3)
     total, beta = g.cumsum(2), beta.float()
+    q_length = k_length = None
     if call.normalize:
-        q /= (q * q).sum(2, keepdim=True).add_(EPSILON).sqrt_()
-        k /= (k * k).sum(2, keepdim=True).add_(EPSILON).sqrt_()
+        q_length, k_length = ((x * x).sum(2, keepdim=True).add_(EPSILON).sqrt_() for x in (q, k))
+        q /= q_length
+        k /= k_length
     q *= call.scale
 
     between, since_start, transposed = _decay(total - total.mT), _decay(total), k.mT
-    scores = (_product(q, transposed).unsqueeze(1) * between).tril_()
-    lower = (_product(k, transposed).unsqueeze(1) * between).mul_(beta)
+    scores = (product(q, transposed).unsqueeze(1) * between).tril_()
+    overlaps = product(k, transposed).unsqueeze(1) * between
     # LAPACK is column-major: in the transposed system nothing is copied.
     identity = torch.eye(CHUNK, dtype=k.dtype, device=k.device)
-    inverse = torch.linalg.solve_triangular(lower.mT, identity, upper=True, unitriangular=True).mT
-
+    inverse = torch.linalg.solve_triangular((overlaps * beta).mT, identity, upper=True, unitriangular=True).mT
     q, k = q.unsqueeze(1), k.unsqueeze(1)
-    to_end = between[:, :, -1, :, None]
-    parts = (k * since_start, q * since_start, k * to_end, inverse.mul_(beta.mT), scores, since_start[:, :, -1:])
+    return Terms(q, k, q_length, k_length, beta, between, since_start, scores, overlaps, inverse)
+
+
+def chunks_of(terms: Terms, window: Window) -> Chunks:
+    e, f = terms.since_start, terms.between[:, :, -1, :, None]
+    parts = (terms.k * e, terms.q * e, terms.k * f, terms.inverse * terms.beta.mT, terms.scores, e[:, :, -1:])
     return Chunks(*(x.view(len(window.chunks), -1, x.shape[2], x.shape[3]) for x in parts))
 
 
 def _run_window(call: Call, window: Window, states: Tensor) -> None:
     """The chain: advances `states` in place, and stores the output."""
     state, outputs = states.flatten(0, 1), []
-    parts = (window.load(call.v).flatten(1, 2), *_prepare(call, window))
+    parts = (window.load(call.v).flatten(1, 2), *chunks_of(measure(call, window), window))
     for chunk, *step in zip(window.chunks, *(x.unbind() for x in parts), strict=True):
         v, read_keys, queries, write_keys, solved, scores, decay = step
         _keep_checkpoints(call, window.sequences, states, chunk * CHUNK)
-        written = _product(solved, _product(read_keys, state, v, -1))
-        outputs.append(_product(scores, written, _product(queries, state)))
-        _product(write_keys.mT, written, state.mul_(decay))
+        written = product(solved, product(read_keys, state, v, -1))
+        outputs.append(product(scores, written, product(queries, state)))
+        product(write_keys.mT, written, state.mul_(decay))
     window.store(call.out, torch.stack(outputs) if len(outputs) > 1 else outputs[0])

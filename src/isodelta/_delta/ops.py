@@ -3,7 +3,7 @@
 import functools
 import importlib
 from collections.abc import Callable
-from typing import Any, Literal, NoReturn
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from torch import Tensor
 from isodelta._core import checks, library
 from isodelta._delta import validate
 from isodelta._delta.call import Call, GateForm
+from isodelta._delta.grads import Grads, through_gates
 
 Path = Literal["cpu", "portable", "hopper"]
 
@@ -87,17 +88,78 @@ def _fake(
     return _allocate(k, v, cu_seqlens, *rest[-2:])
 
 
-forward_op = library.define(
-    "gated_delta_rule(Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor? cu_seqlens, Tensor? initial,"
-    " Tensor? A_log, Tensor? dt_bias, float? lower_bound, float? beta_scale, float scale, bool normalize,"
-    " bool v_first, bool keep_state) -> (Tensor, Tensor)",
-    forward,
-    _fake,
+_INPUTS = (
+    "Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor? cu_seqlens, Tensor? initial, Tensor? A_log,"
+    " Tensor? dt_bias, float? lower_bound, float? beta_scale, float scale, bool normalize, bool v_first"
+)
+forward_op = library.define(f"gated_delta_rule({_INPUTS}, bool keep_state) -> (Tensor, Tensor)", forward, _fake)
+
+
+@functools.cache
+def _backward_of(on_gpu: bool) -> Callable[[Call, Grads], None]:
+    """It recomputes what it needs from the inputs, so the portable kernels serve the tuned forward too."""
+    return importlib.import_module(f"isodelta._delta.{'portable.backward' if on_gpu else 'cpu_backward'}").backward
+
+
+def _like(*tensors: Tensor | None) -> list[Tensor]:
+    """Contiguous gradients. That of an absent tensor is empty."""
+    assert tensors[0] is not None
+    return [tensors[0].new_empty(0) if x is None else x.new_empty(x.shape) for x in tensors]
+
+
+def backward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    cu_seqlens: Tensor | None,
+    initial: Tensor | None,
+    A_log: Tensor | None,
+    dt_bias: Tensor | None,
+    lower_bound: float | None,
+    beta_scale: float | None,
+    scale: float,
+    normalize: bool,
+    v_first: bool,
+    d_out: Tensor,
+    d_final: Tensor | None,
+) -> list[Tensor]:
+    """The gradients of q, k, v, g, beta, initial, A_log and dt_bias."""
+    first, last = (x.mT if v_first and x is not None else x for x in (initial, d_final))
+    gates = GateForm(A_log, dt_bias, lower_bound, beta_scale)
+    call = Call(q, k, v, g, beta, d_out, scale, normalize, gates, cu_seqlens, first, last)
+    d_q, d_k, d_v = _like(q, k, v)
+    d_g, d_beta = (x.new_empty(x.shape, dtype=torch.float32) for x in (g, beta))
+    d_first = None if first is None else first.new_empty(first.shape, dtype=torch.float32)
+    grads = Grads(d_q, d_k, d_v, d_g, d_beta, d_first)
+    _backward_of(choose_path(q.device, q.dtype, q.shape[3], v.shape[3]) != "cpu")(call, grads)
+    if initial is not None and d_first is not None:
+        d_first = (d_first.mT if v_first else d_first).to(initial.dtype).contiguous()
+    d_g, d_beta, *d_parameters = through_gates(call, grads)
+    return [q.new_empty(0) if x is None else x for x in (d_q, d_k, d_v, d_g, d_beta, d_first, *d_parameters)]
+
+
+backward_op = library.define(
+    f"gated_delta_rule_backward({_INPUTS}, Tensor d_out, Tensor? d_final) -> Tensor[]",
+    backward,
+    lambda *inputs: _like(*inputs[:5], *inputs[6:9]),
 )
 
 
-def _no_backward(ctx: Any, *grads: Tensor) -> NoReturn:
-    raise NotImplementedError("gated_delta_rule has no backward yet")
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(*inputs[:9])
+    *ctx.options, ctx.keep_state = inputs[9:]
+    ctx.set_materialize_grads(False)
 
 
-torch.library.register_autograd("isodelta::gated_delta_rule", _no_backward)
+@torch.autograd.function.once_differentiable
+def _differentiate(ctx: Any, d_out: Tensor | None, d_final: Tensor | None) -> tuple[Tensor | None, ...]:
+    tensors = ctx.saved_tensors
+    d_out = torch.zeros_like(tensors[2]) if d_out is None else d_out
+    grads = backward_op(*tensors, *ctx.options, d_out, d_final if ctx.keep_state else None)
+    grads = [*grads[:5], None, *grads[5:], *[None] * 6]
+    return tuple(x if needed else None for x, needed in zip(grads, ctx.needs_input_grad, strict=True))
+
+
+torch.library.register_autograd("isodelta::gated_delta_rule", _differentiate, setup_context=_remember)

@@ -10,68 +10,8 @@ The state S is held as V x K, so that it and every other result is the left oper
 import triton
 import triton.language as tl
 
-from isodelta._delta.portable import plan, tiles
+from isodelta._delta.portable import plan, states, tiles
 from isodelta._delta.portable.tiles import TILE, product
-
-
-@triton.jit
-def _state_part(
-    x: tl.tensor, strides: tl.tuple, value: tl.tensor, key: tl.tensor, K: tl.constexpr, V: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    value, key = value[:, None].to(tl.int64), key[None, :].to(tl.int64)
-    return x + key * strides[0] + value * strides[1], (key < K) & (value < V)
-
-
-@triton.jit
-def load_state(
-    x: tl.tensor,
-    strides: tl.tuple,
-    wanted: tl.tensor,
-    value: tl.tensor,
-    state: tl.tuple,
-    K: tl.constexpr,
-    V: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-) -> tl.tuple:
-    """A state is a tuple of parts, cut along K. Unless `wanted`, this returns `state`."""
-    if wanted:
-        loaded = ()
-        for part in tl.static_range(len(state)):
-            pointers, mask = _state_part(x, strides, value, tiles.channels(part, K, BLOCK_K), K, V)
-            loaded += (tl.load(pointers, mask, 0.0).to(tl.float32),)
-        state = loaded
-    return state
-
-
-@triton.jit
-def store_state(
-    x: tl.tensor,
-    strides: tl.tuple,
-    wanted: tl.tensor,
-    value: tl.tensor,
-    state: tl.tuple,
-    K: tl.constexpr,
-    V: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-) -> None:
-    if wanted:
-        for part in tl.static_range(len(state)):
-            pointers, mask = _state_part(x, strides, value, tiles.channels(part, K, BLOCK_K), K, V)
-            tl.store(pointers, state[part].to(x.dtype.element_ty), mask)
-
-
-@triton.jit
-def _constant_state(x: tl.tensor, K: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr) -> tl.tuple:
-    state = ()
-    for part in tl.static_range((K + BLOCK_K - 1) // BLOCK_K):
-        state += (tl.full([BLOCK_V, tiles.channels(part, K, BLOCK_K).shape[0]], x, tl.float32),)
-    return state
-
-
-@triton.jit
-def _load_transposed(matrices: tl.tensor, tokens: tl.tensor, SECOND: tl.constexpr) -> tl.tensor:
-    pointers, mask = tiles.triangle(matrices, tokens, SECOND)
-    return tl.trans(tl.load(pointers, mask, 0.0))
 
 
 @triton.jit
@@ -91,7 +31,7 @@ def step(
 ) -> tuple[tl.tuple, tl.tensor]:
     """The next state and O^T."""
     dtype: tl.constexpr = values.dtype
-    decay = tl.load(scales + (tokens - 1) * tiles.SCALES + tiles.DECAY)
+    decay = tiles.load_decay(scales, tokens)
     keys, sk, sq = (), None, None
     for part in tl.static_range(len(state)):
         keys += (tiles.load_rows(k, k_stride, tokens, tiles.channels(part, K, BLOCK_K), K),)
@@ -99,13 +39,13 @@ def step(
         sk = product(state[part], tl.trans(keys[part]), sk, PRECISION)
         sq = product(state[part], tl.trans(queries), sq, PRECISION)
     key_scale, query_scale = tiles.load_pair(scales + tiles.READ_SCALES, tokens)
-    residual = tl.fma(sk, key_scale[None, :], values.to(tl.float32)).to(dtype)
+    residual = tiles.add_transposed(sk * key_scale[None, :], values).to(dtype)
 
     sq *= query_scale[None, :]
-    output = product(residual, _load_transposed(matrices, tokens, 1), sq, PRECISION)
-    written = product(residual, _load_transposed(matrices, tokens, 0), None, PRECISION).to(dtype)
+    output = product(residual, tl.trans(tiles.load_triangle(matrices, tokens, 1)), sq, PRECISION)
+    written = product(residual, tl.trans(tiles.load_triangle(matrices, tokens, 0)), None, PRECISION).to(dtype)
     if dtype == tl.float16:
-        output_scale, power = tiles.load_pair(scales + tiles.RANGE_SCALES, tokens)
+        output_scale, power = tiles.load_pair(scales + tiles.OTHER_SCALES, tokens)
         output *= output_scale[None, :]
 
     advanced = ()
@@ -114,7 +54,7 @@ def step(
         if dtype == tl.float16:
             writers *= power.to(dtype)[:, None]
         advanced += (product(written, writers, state[part] * decay, PRECISION),)
-    return advanced, output.to(dtype)
+    return advanced, output
 
 
 @triton.jit(do_not_specialize=range(11, 32))
@@ -171,10 +111,7 @@ def chain(
     STAGES: tl.constexpr,
 ) -> None:
     """Takes the tiles that begin in the window. The one sequence that goes on past it leaves its state in `carry`."""
-    BLOCKS: tl.constexpr = (V + BLOCK_V - 1) // BLOCK_V
-    stream = tl.program_id(0) // BLOCKS
-    n, head = (stream // v_heads).to(tl.int64), (stream % v_heads).to(tl.int64)
-    value = tl.program_id(0) % BLOCKS * BLOCK_V + tl.arange(0, BLOCK_V)
+    n, head, value = states.share(tl.program_id(0), v_heads, V, BLOCK_V)
     row, start, size, source, target, task = plan.load_sequence(sequences, n)
     first = row * length + start
     tile_count = tl.cdiv(size, TILE)
@@ -194,19 +131,18 @@ def chain(
     computed = task == plan.COMPUTE
 
     # Without a request or with a fault, a constant takes the place of the results.
-    filler = tl.where(task == plan.FILL_NAN, float("nan"), 0.0)
+    filler = plan.filler(task)
     for tile in range(begin, tl.where(computed, begin, end)):
         done = tl.cast(tile, tl.int64) * TILE
-        pointers, mask = tiles.columns(out + tiles.aligned(done * out_token, V), out_token, size - done, value, V)
-        tl.store(pointers, filler.to(out.dtype.element_ty), mask)
+        tiles.store_transposed(out + tiles.aligned(done * out_token, V), out_token, size - done, value, filler, V)
     end = tl.where(computed, end, begin)
 
-    state = _constant_state(filler, K, BLOCK_K, BLOCK_V)
+    state = states.constant(filler, K, BLOCK_K, BLOCK_V)
     if initial is not None:
         at = initial + source * initial_slot + head * initial_head
-        state = load_state(at, (initial_key, initial_value), computed & (window == opens), value, state, K, V, BLOCK_K)
+        state = states.load(at, (initial_key, initial_value), computed & (window == opens), value, state, K, V, BLOCK_K)
     at = carry + (window % 2 * v_heads + head) * (K * V)
-    state = load_state(at, (1, K), computed & (window > opens), value, state, K, V, BLOCK_K)
+    state = states.load(at, (1, K), computed & (window > opens), value, state, K, V, BLOCK_K)
     if checkpoints is not None:
         checkpoints += head * checkpoint_head
         checkpoint_rows += (first // TILE + n) * checkpoint_rows_stride
@@ -217,7 +153,7 @@ def chain(
         if checkpoints is not None:
             slot = tl.load(checkpoint_rows + tile * checkpoint_rows_stride).to(tl.int64)
             wanted = (slot >= 0) & (slot < checkpoint_count)
-            store_state(
+            states.store(
                 checkpoints + slot * checkpoint_slot,
                 (checkpoint_key, checkpoint_value),
                 wanted,
@@ -227,14 +163,13 @@ def chain(
                 V,
                 BLOCK_K,
             )
-        pointers, mask = tiles.columns(v + tiles.aligned(done * v_token, V), v_token, tokens, value, V)
         state, output = step(
             state,
             q + tiles.aligned(done * q_token, K),
             k + tiles.aligned(done * k_token, K),
             q_token,
             k_token,
-            tl.load(pointers, mask, 0.0),
+            tiles.load_rows(v + tiles.aligned(done * v_token, V), v_token, tokens, value, V),
             matrices + (place + done) * tiles.TRIANGLE,
             scales + (place + done) * tiles.SCALES,
             tokens,
@@ -242,16 +177,15 @@ def chain(
             BLOCK_K,
             PRECISION,
         )
-        pointers, mask = tiles.columns(out + tiles.aligned(done * out_token, V), out_token, tokens, value, V)
-        tl.store(pointers, output, mask)
+        tiles.store_transposed(out + tiles.aligned(done * out_token, V), out_token, tokens, value, output, V)
 
     at = carry + ((window + 1) % 2 * v_heads + head) * (K * V)
-    store_state(at, (1, K), computed & (window < closes), value, state, K, V, BLOCK_K)
+    states.store(at, (1, K), computed & (window < closes), value, state, K, V, BLOCK_K)
     if checkpoints is not None:
         whole = computed & (window == closes) & (size % TILE == 0)
         slot = tl.load(checkpoint_rows + tile_count * checkpoint_rows_stride, whole, -1).to(tl.int64)
         wanted = (slot >= 0) & (slot < checkpoint_count)
-        store_state(
+        states.store(
             checkpoints + slot * checkpoint_slot,
             (checkpoint_key, checkpoint_value),
             wanted,
@@ -263,4 +197,4 @@ def chain(
         )
     if final is not None:
         at = final + target * final_slot + head * final_head
-        store_state(at, (final_key, final_value), (target >= 0) & (window == closes), value, state, K, V, BLOCK_K)
+        states.store(at, (final_key, final_value), (target >= 0) & (window == closes), value, state, K, V, BLOCK_K)

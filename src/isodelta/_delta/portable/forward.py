@@ -21,45 +21,62 @@ def forward(call: Call) -> None:
     if batch == 0:
         return
     sizes = config.choose(config.gpu_of(call.q.device), call.q.dtype, key_dim, value_dim)
-    q, k, v = (
-        x if addressable(x) else x.clone(memory_format=torch.contiguous_format) for x in (call.q, call.k, call.v)
-    )
+    q, k, v = map(readable, (call.q, call.k, call.v))
     out = call.out if addressable(call.out) else call.out.new_empty(call.out.shape)
     sequence_table, tile_table = make_plan(call)
 
     windows, size = _cut_windows(call, sequence_table.nbytes + tile_table.nbytes)
-    matrices = q.new_empty(v_heads * (size + TILE) * tiles.TRIANGLE.value)
-    scales = q.new_empty(v_heads * (size + TILE) * tiles.SCALES.value, dtype=torch.float32)
+    matrices, scales = make_scratch(call, size)
     carry = scales.new_empty(2 * v_heads * key_dim * value_dim) if windows > 1 else scales
 
-    form, shape = call.gates, (length, v_heads, v_heads // heads)
-    qk_strides = (*row_strides(q), *row_strides(k))
+    strides = [stride for x in (q, k, v, out) for stride in row_strides(x)]
     pools = (call.initial, call.final, call.checkpoints)
     pool_strides = [stride for x in pools for stride in ((0, 0, 0, 0) if x is None else x.stride())]
-    blocks = (call.sequences + 2) * v_heads * triton.cdiv(value_dim, sizes.block_v)
+    schedule = sizes.chain
     for window in range(windows):
-        entries = min(size // TILE + call.sequences, len(tile_table) - window * size // TILE)
-        _prepare(
-            (entries * v_heads, 1, 1),
-            *(q, k, matrices, scales, tile_table, call.g, call.beta, form.A_log, form.dt_bias),
-            *(*qk_strides, *call.g.stride(), *call.beta.stride(), _stride(form.A_log), _stride(form.dt_bias)),
-            *(_float(form.lower_bound), _float(form.beta_scale), float(call.scale), int(call.normalize)),
-            *(*shape, window * size, size),
-            *(form.linear, key_dim, sizes.block_k, sizes.precision),
-            num_stages=1,
-        )
+        run_prepare(call, q, k, (matrices, scales, None), tile_table, window * size, size, sizes)
         _chain(
-            (blocks, 1, 1),
+            ((call.sequences + 2) * v_heads * triton.cdiv(value_dim, schedule.block_v), 1, 1),
             *(q, k, v, out, matrices, scales, sequence_table, carry, *pools),
-            *(call.checkpoint_rows, _stride(call.checkpoint_rows), _rows(call.checkpoints)),
-            *(*qk_strides, *row_strides(v), *row_strides(out)),
-            *(*shape, window, size, windows - 1, *pool_strides),
-            *(key_dim, value_dim, sizes.block_k, sizes.block_v, sizes.precision, sizes.stages),
-            num_warps=sizes.warps,
+            *(call.checkpoint_rows, _stride(call.checkpoint_rows), _rows(call.checkpoints), *strides),
+            *(length, v_heads, v_heads // heads, window, size, windows - 1, *pool_strides),
+            *(key_dim, value_dim, sizes.block_k, schedule.block_v, sizes.precision, schedule.stages),
+            num_warps=schedule.warps,
             num_stages=1,
         )
     if out is not call.out:
         call.out.copy_(out)
+
+
+def make_scratch(call: Call, size: int) -> tuple[Tensor, Tensor]:
+    """For the tiles that begin in a window of `size` tokens. The last may jut out."""
+    rows = (call.v.shape[2], size + TILE)
+    return call.q.new_empty(*rows, tiles.TRIANGLE.value), call.q.new_empty(
+        *rows, tiles.SCALES.value, dtype=torch.float32
+    )
+
+
+def run_prepare(
+    call: Call,
+    q: Tensor,
+    k: Tensor,
+    results: tuple[Tensor | None, ...],
+    tile_table: Tensor,
+    start: int,
+    size: int,
+    sizes: config.Config,
+) -> None:
+    form, (_, length, heads, key_dim), v_heads = call.gates, q.shape, call.v.shape[2]
+    entries = min(size // TILE + call.sequences, len(tile_table) - start // TILE)
+    _prepare(
+        (entries * v_heads, 1, 1),
+        *(q, k, *results, tile_table, call.g, call.beta, form.A_log, form.dt_bias, *row_strides(q), *row_strides(k)),
+        *(*call.g.stride(), *call.beta.stride(), _stride(form.A_log), _stride(form.dt_bias)),
+        *(_float(form.lower_bound), _float(form.beta_scale), float(call.scale), int(call.normalize)),
+        *(length, v_heads, v_heads // heads, start, size, form.linear, key_dim, sizes.block_k, sizes.precision),
+        num_stages=1,
+        **sizes.prepare_options,
+    )
 
 
 def make_plan(call: Call) -> tuple[Tensor, Tensor]:
@@ -82,7 +99,7 @@ def _cut_windows(call: Call, used: int) -> tuple[int, int]:
     batch, length, v_heads, value_dim = call.v.shape
     tile_count = max(1, triton.cdiv(batch * length, TILE))
     tile_bytes = TILE * v_heads * (tiles.TRIANGLE.value * call.v.itemsize + tiles.SCALES.value * 4)
-    room = max(call.out.nbytes, SCRATCH_FLOOR) - used - tile_bytes  # a window's last tile may jut out
+    room = max(call.out.nbytes, SCRATCH_FLOOR) - used - tile_bytes
     if tile_count * tile_bytes <= room:
         return 1, tile_count * TILE
     room -= 2 * v_heads * call.k.shape[3] * value_dim * 4
@@ -95,6 +112,10 @@ def addressable(x: Tensor) -> bool:
     row, token, head, channel = x.stride()
     unit = math.gcd(x.shape[3], 8)
     return channel == 1 and math.gcd(row, token, head) % unit == 0 and x.data_ptr() % 16 == 0 and token < 2**24
+
+
+def readable(x: Tensor) -> Tensor:
+    return x if addressable(x) else x.clone(memory_format=torch.contiguous_format)
 
 
 def row_strides(x: Tensor) -> tuple[int, int, int]:

@@ -2,7 +2,7 @@
 
 `sequences` has a record for each sequence, then one for the rows before the first and one for those after the last:
 its row of the batch, start, length, state to read, state to write or -1, and what to do with its rows.
-`tiles` has a record for each entry of the checkpoint table (see `Call`): row of the batch, start and tokens, or 0 tokens.
+`tiles` has one for each entry of the checkpoint table (see `Call`): its row, start and tokens, which may be 0.
 """
 
 import triton
@@ -111,3 +111,8 @@ def load_sequence(sequences: tl.tensor, n: tl.tensor) -> tuple[tl.tensor, ...]:
 def load_tile(tiles: tl.tensor, i: tl.tensor) -> tuple[tl.tensor, ...]:
     at = tiles + i * TILE_FIELDS
     return tl.load(at), tl.load(at + 1), tl.load(at + 2).to(tl.int32)
+
+
+@triton.jit
+def filler(task: tl.tensor) -> tl.tensor:
+    return tl.where(task == FILL_NAN, float("nan"), 0.0)

@@ -36,6 +36,17 @@ def accumulate(g: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
 
 
 @triton.jit
+def decay_between(
+    total: tl.tensor, total_low: tl.tensor, like: tl.tensor, mask: tl.tensor, dtype: tl.constexpr
+) -> tl.tensor:
+    """D where `mask` holds. Passing through `like`, a product, makes Triton compute it in the layout that uses it."""
+    log = total[:, None] - total[None, :]
+    if dtype != tl.bfloat16:
+        log += total_low[:, None] - total_low[None, :]
+    return tl.exp2(tl.where(mask, tl.fma(like, 0.0, log), -float("inf")))
+
+
+@triton.jit
 def _diagonal(x: tl.tensor) -> tl.tensor:
     i = tl.arange(0, TILE)
     return tl.sum(tl.where(i[:, None] == i[None, :], x, 0.0), 1)
@@ -64,25 +75,40 @@ def grams(
 
 
 @triton.jit
-def invert(negated: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
-    """(I - negated)^-1, for a strictly lower triangle, by doubling: [[A, 0], [B, C]]^-1 = [[A', 0], [-C' B A', C']].
+def _corners(SIZE: tl.constexpr) -> tl.tensor:
+    """The lower left quarter of each diagonal block of 2 SIZE. A thread's elements share few of these comparisons."""
+    i, j = tl.arange(0, TILE)[:, None], tl.arange(0, TILE)[None, :]
+    return tl.where(i // SIZE % 2 == 1, i // SIZE - 1, -1) == j // SIZE
+
+
+@triton.jit
+def invert(negated: tl.tensor, operand: tl.constexpr, PRECISION: tl.constexpr) -> tl.tensor:
+    """(I - strict_lower(negated))^-1, by doubling: [[A, 0], [B, C]]^-1 = [[A', 0], [-C' B A', C']].
 
     A power series would diverge on near-parallel keys. No row depends on a later one.
     """
     i, j = tl.arange(0, TILE)[:, None], tl.arange(0, TILE)[None, :]
-    x = tl.where(i == j, 1.0, tl.where(i ^ j == 1, negated, 0.0)).to(negated.dtype)
-    for level in range(1, 6):
-        corners = product(product(x, negated, None, PRECISION), x, None, PRECISION)
-        x = tl.where((i ^ j) >> level == 1, corners.to(x.dtype), x)
+    x = tl.where(_corners(1), negated, tl.where(i == j, 1.0, 0.0))
+    negated = negated.to(operand)
+    for level in tl.static_range(1, 6):
+        corners = product(product(x, negated, None, PRECISION), x.to(operand), None, PRECISION)
+        x = tl.where(_corners(2**level), corners, x)
     return x
 
 
-@triton.jit(do_not_specialize=range(5, 32))
+@triton.jit
+def _store_pair(at: tl.tensor, first: tl.tensor, second: tl.tensor, live: tl.tensor) -> None:
+    tl.store(at, first, live)
+    tl.store(at + 1, second, live)
+
+
+@triton.jit(do_not_specialize=range(6, 33))
 def prepare(
     q: tl.tensor,
     k: tl.tensor,
     matrices: tl.tensor,
     scales: tl.tensor,
+    extras: tl.tensor | None,
     tile_table: tl.tensor,
     g: tl.tensor,
     beta: tl.tensor,
@@ -116,7 +142,7 @@ def prepare(
     BLOCK_K: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    """Takes the tiles that begin in the window."""
+    """Takes the tiles that begin in the window. With `extras` it serves the backward, and emits X for `update`."""
     head = tl.program_id(0) % v_heads
     row, start, tokens = load_tile(tile_table, window_start // TILE + tl.program_id(0) // v_heads)
     place = row * length + start - window_start
@@ -127,62 +153,63 @@ def prepare(
     token = tl.arange(0, TILE)
     live = token < tokens
 
-    # Gates.
+    # The loads come first, so that their waits overlap.
     if a_log is not None:
         a_log = tl.load(a_log + head * a_log_head)
     if dt_bias is not None:
         dt_bias = tl.load(dt_bias + head * dt_bias_head)
     g = tl.load(g + row * g_row + (start + token) * g_token + head * g_head, live)
     beta = tl.load(beta + row * beta_row + (start + token) * beta_token + head * beta_head, live)
+    q = tiles.first_row(q, (q_row, q_token, q_head), row, start, head // group, K)
+    k = tiles.first_row(k, (k_row, k_token, k_head), row, start, head // group, K)
+    qk, kk, q_square, k_square = grams(q, k, q_token, k_token, tokens, K, BLOCK_K, PRECISION)
+
+    # Gates.
     g = tl.where(live, gates.log_decay(g, a_log, dt_bias, lower_bound, LINEAR), 0.0)
     beta = tl.where(live, gates.strength(beta, beta_scale), 0.0)
     beta = tl.where(g == g, beta, g)  # a NaN would not survive the integer sums
     total, total_low, rest = accumulate(g)
 
     # Lengths. Of each, `kept` is what the rule keeps: 1 if it normalises.
-    q = tiles.first_row(q, (q_row, q_token, q_head), row, start, head // group, K)
-    k = tiles.first_row(k, (k_row, k_token, k_head), row, start, head // group, K)
-    qk, kk, q_square, k_square = grams(q, k, q_token, k_token, tokens, K, BLOCK_K, PRECISION)
     epsilon = tl.where(normalize != 0, EPSILON, TINY)
     q_unit, k_unit = tl.rsqrt(q_square + epsilon), tl.rsqrt(k_square + epsilon)
     q_kept = tl.where(normalize != 0, 1.0, (q_square + epsilon) * q_unit)
     k_kept = tl.where(normalize != 0, 1.0, (k_square + epsilon) * k_unit)
     strength = beta * k_kept
 
-    # The chain's scales.
+    # The solve.
+    weight = decay_between(total, total_low, kk, token[:, None] >= token[None, :], dtype) * k_unit[None, :]
+    scores = (qk * weight * q_unit[:, None]).to(operand)
+    inverse = invert(kk * weight * -(strength * k_kept * k_unit)[:, None], operand, PRECISION)
+    readout = product(scores, inverse.to(operand), None, PRECISION)
+
+    # The scales.
     place += head * (window_size + TILE)
-    scales += (place + token) * tiles.SCALES
+    own = (place + token) * tiles.SCALES
     decay = tl.exp2(total)
     output_scale, write_scale = scale * q_kept, tl.exp2(rest) * k_unit
     query_scale = decay * q_unit
     if dtype == tl.float16:
         # fp16 has little range. So the chain multiplies each key by a power of two near 1 / |k|, and scales the output.
-        power = (tl.clamp(k_unit, 2.0**-14, 2.0**15).to(tl.int32, bitcast=True) & 0x7F800000).to(
-            tl.float32, bitcast=True
-        )
-        tl.store(scales + tiles.RANGE_SCALES + 1, power, live)
-        tl.store(scales + tiles.RANGE_SCALES, output_scale, live)
+        exponent = tl.clamp(k_unit, 2.0**-14, 2.0**15).to(tl.int32, bitcast=True) & 0x7F800000
+        power = exponent.to(tl.float32, bitcast=True)
+        _store_pair(scales + own + tiles.OTHER_SCALES, output_scale, power, live)
         write_scale = tl.where(k_square == 0, 0.0, write_scale / power)
     else:
         query_scale *= output_scale
-    tl.store(scales + tiles.READ_SCALES, -decay * (k_unit * k_kept), live)
-    tl.store(scales + tiles.READ_SCALES + 1, query_scale, live)
-    tl.store(scales + tiles.DECAY, decay, live)
-
-    # The solve.
-    i, j = token[:, None], token[None, :]
-    between = (total[:, None] - total[None, :]) + (total_low[:, None] - total_low[None, :])
-    weight = tl.exp2(between) * k_unit[None, :]
-    negated = tl.where(i > j, kk * weight * -(strength * k_kept * k_unit)[:, None], 0.0).to(operand)
-    scores = tl.where(i >= j, qk * weight * q_unit[:, None], 0.0).to(operand)
-    inverse = invert(negated, PRECISION)
-    readout = product(scores, inverse, None, PRECISION) * strength[None, :]
-    if dtype != tl.float16:
         readout *= output_scale[:, None]
-    update = inverse.to(tl.float32) * strength[None, :] * write_scale[:, None]
+    _store_pair(scales + own + tiles.READ_SCALES, -decay * (k_unit * k_kept), query_scale, live)
+    tl.store(scales + own + tiles.DECAY, decay, live)
+    if extras is None:
+        update = inverse * strength[None, :] * write_scale[:, None]
+        readout *= strength[None, :]
+    else:
+        update = inverse
+        _store_pair(scales + own + tiles.OTHER_SCALES, strength, write_scale, live)
+        _store_pair(extras + own, total, total_low, live)
+        _store_pair(extras + own + 2, k_unit, k_kept, live)
+        _store_pair(extras + own + 4, output_scale * q_unit, k_unit * k_kept, live)
 
     matrices += place * tiles.TRIANGLE
-    pointers, mask = tiles.triangle(matrices, tokens, 0)
-    tl.store(pointers, update.to(dtype), mask)
-    pointers, mask = tiles.triangle(matrices, tokens, 1)
-    tl.store(pointers, readout.to(dtype), mask)
+    tiles.store_triangle(matrices, tokens, 0, update)
+    tiles.store_triangle(matrices, tokens, 1, readout)

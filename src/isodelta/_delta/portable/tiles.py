@@ -11,9 +11,9 @@ TILE = tl.constexpr(call.TILE)
 # TRIANGLE elements of the two lower-triangular matrices, and SCALES floats.
 TRIANGLE = tl.constexpr(80)
 SCALES = tl.constexpr(6)
-# The floats come in pairs, which make one load: of the key and the query, of the output and the written key (for fp16),
-# and the decay since the tile's start.
-READ_SCALES, RANGE_SCALES, DECAY = tl.constexpr(0), tl.constexpr(2), tl.constexpr(4)
+# The floats come in pairs, which make one load. The first scales the key and the query where they read the state, and
+# `prepare` describes the second. Then comes the decay since the tile's start.
+READ_SCALES, OTHER_SCALES, DECAY = tl.constexpr(0), tl.constexpr(2), tl.constexpr(4)
 
 
 @triton.jit
@@ -24,6 +24,17 @@ def product(a: tl.tensor, b: tl.tensor, into: tl.tensor | None, PRECISION: tl.co
         result = tl.fma(tl.dot(a, b, input_precision=PRECISION), 1.0, into)
     else:
         result = tl.dot(a.to(b.dtype), b, into, input_precision=PRECISION)
+    return result
+
+
+@triton.jit
+def add_transposed(x: tl.tensor, rows: tl.tensor) -> tl.tensor:
+    """x + rows^T, for a tile that a loop loads. Triton prefetches 16-bit tiles well only for products."""
+    if rows.dtype == tl.float32:
+        result = x + tl.trans(rows)
+    else:
+        token = tl.arange(0, TILE)
+        result = tl.dot(tl.trans(rows), tl.where(token[:, None] == token[None, :], 1.0, 0.0).to(rows.dtype), x)
     return result
 
 
@@ -55,12 +66,19 @@ def load_rows(x: tl.tensor, stride: int, tokens: tl.tensor, channel: tl.tensor, 
 
 
 @triton.jit
-def columns(
-    x: tl.tensor, stride: int, tokens: tl.tensor, channel: tl.tensor, WIDTH: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """Pointers and mask of a transposed tile, [channels, TILE]."""
+def store_transposed(
+    x: tl.tensor, stride: int, tokens: tl.tensor, channel: tl.tensor, tile: tl.tensor, WIDTH: tl.constexpr
+) -> None:
+    """`tile` is [channels, TILE]."""
     token, channel = tl.arange(0, TILE)[None, :], channel[:, None]
-    return x + (aligned(token * stride, WIDTH) + channel), (token < tokens) & (channel < WIDTH)
+    pointers = x + (aligned(token * stride, WIDTH) + channel)
+    tl.store(pointers, tile.to(x.dtype.element_ty), (token < tokens) & (channel < WIDTH))
+
+
+@triton.jit
+def load_decay(scales: tl.tensor, tokens: tl.tensor) -> tl.tensor:
+    """Over the whole tile."""
+    return tl.load(scales + (tokens - 1) * SCALES + DECAY)
 
 
 @triton.jit
@@ -70,10 +88,22 @@ def load_pair(scales: tl.tensor, tokens: tl.tensor) -> tuple[tl.tensor, tl.tenso
 
 
 @triton.jit
-def triangle(x: tl.tensor, tokens: tl.tensor, SECOND: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def _triangle(x: tl.tensor, tokens: tl.tensor, SECOND: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """Pointers and mask of one of two packed [TILE, TILE] matrices. Their rows alternate, each cut after its last
     16 x 16 block that is not zero, so the first n rows of both take at most n * TRIANGLE elements."""
     i, j = tl.arange(0, TILE)[:, None], tl.arange(0, TILE)[None, :]
     block = i // 16
     begins = (block + 1) * (block * 16 + i % 16 * 2 + SECOND) * 16
     return x + (begins + j), (i < tokens) & (j // 16 <= block)
+
+
+@triton.jit
+def load_triangle(x: tl.tensor, tokens: tl.tensor, SECOND: tl.constexpr) -> tl.tensor:
+    pointers, mask = _triangle(x, tokens, SECOND)
+    return tl.load(pointers, mask, 0.0)
+
+
+@triton.jit
+def store_triangle(x: tl.tensor, tokens: tl.tensor, SECOND: tl.constexpr, matrix: tl.tensor) -> None:
+    pointers, mask = _triangle(x, tokens, SECOND)
+    tl.store(pointers, matrix.to(x.dtype.element_ty), mask)

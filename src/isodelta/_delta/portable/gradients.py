@@ -1,0 +1,215 @@
+"""The gradients of one tile and value head, from what `sweeps` left. The formulas are those of `cpu_backward`.
+
+The lengths of q and k count as constants here; `finish` accounts for them. No product's result is transposed, since
+Triton 3.4 to 3.7 miscompile that on Hopper: both orientations are multiplied out.
+"""
+
+import triton
+import triton.language as tl
+
+from isodelta._delta import call
+from isodelta._delta.portable import plan, prepare, tiles
+from isodelta._delta.portable.tiles import TILE, product
+
+EPSILON = tl.constexpr(call.EPSILON)
+
+
+@triton.jit
+def _rows(
+    x: tl.tensor, v_heads: int, tokens: tl.tensor, channel: tl.tensor, WIDTH: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Pointers and mask of a tile of a contiguous [tokens, heads, WIDTH] tensor."""
+    token, channel = tl.arange(0, TILE)[:, None], channel[None, :]
+    return x + (token * v_heads * WIDTH + channel), (token < tokens) & (channel < WIDTH)
+
+
+@triton.jit
+def _load(x: tl.tensor, v_heads: int, tokens: tl.tensor, channel: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    pointers, mask = _rows(x, v_heads, tokens, channel, WIDTH)
+    return tl.load(pointers, mask, 0.0)
+
+
+@triton.jit
+def _store(
+    x: tl.tensor, v_heads: int, tokens: tl.tensor, channel: tl.tensor, tile: tl.tensor, WIDTH: tl.constexpr
+) -> None:
+    pointers, mask = _rows(x, v_heads, tokens, channel, WIDTH)
+    tl.store(pointers, tile.to(x.dtype.element_ty), mask)
+
+
+@triton.jit(do_not_specialize=range(15, 31))
+def gradients(
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    d_out: tl.tensor,
+    u: tl.tensor,
+    z: tl.tensor,
+    kept: tl.tensor,
+    d_kept: tl.tensor,
+    scales: tl.tensor,
+    extras: tl.tensor,
+    tile_table: tl.tensor,
+    d_q: tl.tensor,
+    d_k: tl.tensor,
+    d_g: tl.tensor,
+    d_beta: tl.tensor,
+    q_row: tl.int64,
+    q_token: tl.int32,
+    q_head: tl.int64,
+    k_row: tl.int64,
+    k_token: tl.int32,
+    k_head: tl.int64,
+    v_row: tl.int64,
+    v_token: tl.int32,
+    v_head: tl.int64,
+    out_row: tl.int64,
+    out_token: tl.int32,
+    out_head: tl.int64,
+    length: tl.int64,
+    v_heads: tl.int32,
+    group: tl.int32,
+    scratch_rows: tl.int64,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    BLOCK_V: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:
+    """Turns `z` into dv. `d_q` and `d_k` have a row for each value head."""
+    head = tl.program_id(0) % v_heads
+    row, start, tokens = plan.load_tile(tile_table, tl.program_id(0) // v_heads)
+    if tokens == 0:
+        return
+    dtype: tl.constexpr = q.dtype.element_ty
+    token, place = tl.arange(0, TILE), (row * length + start) * v_heads + head
+    i, j = token[:, None], token[None, :]
+    q = tiles.first_row(q, (q_row, q_token, q_head), row, start, head // group, K)
+    k = tiles.first_row(k, (k_row, k_token, k_head), row, start, head // group, K)
+    v = tiles.first_row(v, (v_row, v_token, v_head), row, start, head, V)
+    d_out = tiles.first_row(d_out, (out_row, out_token, out_head), row, start, head, V)
+    u, z, entry = u + place * V, z + place * V, tl.program_id(0).to(tl.int64) * (K * V)
+    prepared = (head * scratch_rows + row * length + start) * tiles.SCALES
+    scales, extras = scales + prepared, extras + prepared
+    key_scale, query_scale = tiles.load_pair(scales + tiles.READ_SCALES, tokens)
+    strength, write_scale = tiles.load_pair(scales + tiles.OTHER_SCALES, tokens)
+    total, total_low = tiles.load_pair(extras, tokens)
+    k_unit, k_kept = tiles.load_pair(extras + 2, tokens)
+    q_factor, k_factor = tiles.load_pair(extras + 4, tokens)
+
+    # Between the tile's own tokens.
+    ou, zu = tl.zeros([TILE, TILE], tl.float32), tl.zeros([TILE, TILE], tl.float32)
+    uo, uz = ou, zu
+    for first in range(0, V, BLOCK_V):
+        value = first + tl.arange(0, BLOCK_V)
+        o_part = tiles.load_rows(d_out, out_token, tokens, value, V)
+        u_part, z_part = _load(u, v_heads, tokens, value, V), _load(z, v_heads, tokens, value, V)
+        ou, uo = product(o_part, tl.trans(u_part), ou, PRECISION), product(u_part, tl.trans(o_part), uo, PRECISION)
+        zu, uz = product(z_part, tl.trans(u_part), zu, PRECISION), product(u_part, tl.trans(z_part), uz, PRECISION)
+    pull = -strength * k_factor
+    mirrored = prepare.decay_between(-total, -total_low, uo, (j >= i) & (j < tokens), dtype) * k_unit[:, None]
+    by_queries = (uo * mirrored * q_factor[None, :]).to(dtype)
+    uz *= mirrored * pull[None, :]
+    weight = prepare.decay_between(total, total_low, ou, (i >= j) & (i < tokens), dtype) * k_unit[None, :]
+    ou *= weight * q_factor[:, None]
+    zu = tl.where(i > j, zu * weight, 0.0)
+    by_keys = tl.where(i < j, uz, zu * pull[:, None]).to(dtype)
+    qk, kk, _, _ = prepare.grams(q, k, q_token, k_token, tokens, K, BLOCK_K, PRECISION)
+    zu *= kk
+    d_strength = -k_factor * tl.sum(zu, 1)
+    # Gate t scales whatever passes from before t to t or later. Summing just those terms, rather than taking a
+    # difference of running sums, keeps the small gradients of strong gates.
+    passing = product(ou * qk + zu * pull[:, None], tl.where(i < j, 1.0, 0.0).to(dtype), None, PRECISION)
+    d_decay = tl.sum(tl.where(i >= j, passing, 0.0), 0)
+    ou = ou.to(dtype)
+
+    # Through the states.
+    q_reads, k_reads, writes = tl.zeros([TILE], tl.float32), tl.zeros([TILE], tl.float32), tl.zeros([TILE], tl.float32)
+    through = 0.0
+    for first_key in range(0, K, BLOCK_K):
+        key = first_key + tl.arange(0, BLOCK_K)
+        os, zs = tl.zeros([TILE, BLOCK_K], tl.float32), tl.zeros([TILE, BLOCK_K], tl.float32)
+        us, overlap = os, tl.zeros([BLOCK_V], tl.float32)
+        for first in range(0, V, BLOCK_V):
+            value = first + tl.arange(0, BLOCK_V)
+            at, inside = value[:, None] * K + key[None, :], (value[:, None] < V) & (key[None, :] < K)
+            state, d_state = tl.load(kept + entry + at, inside, 0.0), tl.load(d_kept + entry + at, inside, 0.0)
+            os = product(tiles.load_rows(d_out, out_token, tokens, value, V), state, os, PRECISION)
+            zs = product(_load(z, v_heads, tokens, value, V), state, zs, PRECISION)
+            us = product(_load(u, v_heads, tokens, value, V), d_state, us, PRECISION)
+            overlap += tl.sum(state.to(tl.float32) * d_state.to(tl.float32), 1)
+        through += tl.sum(overlap, 0)
+        queries, keys = tiles.load_rows(q, q_token, tokens, key, K), tiles.load_rows(k, k_token, tokens, key, K)
+        q_reads += tl.sum(os * queries, 1)
+        k_reads += tl.sum(zs * keys, 1)
+        writes += tl.sum(us * keys, 1)
+        _store(d_q + place * K, v_heads, tokens, key, product(ou, keys, os * query_scale[:, None], PRECISION), K)
+        d_keys = tl.fma(zs, (strength * key_scale)[:, None], us * write_scale[:, None])
+        d_keys = product(by_keys, keys, product(by_queries, queries, d_keys, PRECISION), PRECISION)
+        _store(d_k + place * K, v_heads, tokens, key, d_keys, K)
+
+    k_reads *= key_scale
+    from_state, to_state = q_reads * query_scale + k_reads * strength, writes * write_scale
+    d_decay += tl.sum(tl.where(i >= j, from_state[:, None], to_state[:, None]), 0)
+    tl.store(d_g + place + token * v_heads, d_decay + through * tiles.load_decay(scales, tokens), token < tokens)
+
+    tl.debug_barrier()  # all have read Z
+    for first in range(0, V, BLOCK_V):
+        value = first + tl.arange(0, BLOCK_V)
+        solved = _load(z, v_heads, tokens, value, V).to(tl.float32)
+        d_strength += tl.sum(solved * tiles.load_rows(v, v_token, tokens, value, V), 1)
+        _store(z, v_heads, tokens, value, solved * strength[:, None], V)
+    tl.store(d_beta + place + token * v_heads, (d_strength + k_reads) * k_kept, token < tokens)
+
+
+@triton.jit(do_not_specialize=range(3, 11))
+def finish(
+    x: tl.tensor,
+    parts: tl.tensor,
+    d_x: tl.tensor,
+    x_row: tl.int64,
+    x_token: tl.int64,
+    x_head: tl.int64,
+    rows: tl.int64,
+    length: tl.int64,
+    heads: tl.int32,
+    group: tl.int32,
+    normalize: tl.int32,
+    K: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    """Sums the gradient of q or k over a key head's value heads, in order, and takes it through the normalisation."""
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    key = tl.arange(0, WIDTH)[None, :]
+    mask = (row < rows) & (key < K)
+    total = tl.zeros([ROWS, WIDTH], tl.float32)
+    for member in range(group):
+        total += tl.load(parts + (row * group + member) * K + key, mask, 0.0)
+    if normalize != 0:
+        token = row // heads
+        at = tiles.first_row(x, (x_row, x_token, x_head), token // length, token % length, row % heads, K)
+        raw = tl.load(at + key, mask, 0.0).to(tl.float32)
+        total -= raw * (tl.sum(raw * total, 1) / (tl.sum(raw * raw, 1) + EPSILON))[:, None]
+    tl.store(d_x + row * K + key, total.to(d_x.dtype.element_ty), mask)
+
+
+@triton.jit(do_not_specialize=range(9))
+def fill(
+    sequences: tl.tensor,
+    d_q: tl.tensor,
+    d_k: tl.tensor,
+    d_v: tl.tensor,
+    d_g: tl.tensor,
+    d_beta: tl.tensor,
+    key_width: tl.int64,
+    value_width: tl.int64,
+    v_heads: tl.int64,
+) -> None:
+    """Writes the rows outside every sequence. `sequences` are the plan's last two records."""
+    _, start, size, _, _, task = plan.load_sequence(sequences, tl.program_id(1))
+    targets, widths = (d_q, d_k, d_v, d_g, d_beta), (key_width, key_width, value_width, v_heads, v_heads)
+    for n in tl.static_range(5):
+        for first in range(tl.program_id(0) * 1024, size * widths[n], tl.num_programs(0) * 1024):
+            at = first + tl.arange(0, 1024)
+            tl.store(targets[n] + start * widths[n] + at, plan.filler(task), at < size * widths[n])

@@ -1,0 +1,72 @@
+"""A block's share of a state: some value channels, held as V x K in a tuple of parts that are cut along K."""
+
+import triton
+import triton.language as tl
+
+from isodelta._delta.portable import tiles
+
+
+@triton.jit
+def share(block: tl.tensor, v_heads: int, V: tl.constexpr, BLOCK_V: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """The sequence, value head and value channels of a block. Neighbours read the same keys."""
+    BLOCKS: tl.constexpr = (V + BLOCK_V - 1) // BLOCK_V
+    stream = block // BLOCKS
+    return (
+        (stream // v_heads).to(tl.int64),
+        (stream % v_heads).to(tl.int64),
+        block % BLOCKS * BLOCK_V + tl.arange(0, BLOCK_V),
+    )
+
+
+@triton.jit
+def _part(
+    x: tl.tensor, strides: tl.tuple, value: tl.tensor, key: tl.tensor, K: tl.constexpr, V: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    value, key = value[:, None].to(tl.int64), key[None, :].to(tl.int64)
+    return x + key * strides[0] + value * strides[1], (key < K) & (value < V)
+
+
+@triton.jit
+def load(
+    x: tl.tensor,
+    strides: tl.tuple,
+    wanted: tl.tensor,
+    value: tl.tensor,
+    state: tl.tuple,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> tl.tuple:
+    """Unless `wanted`, this returns `state`."""
+    if wanted:
+        loaded = ()
+        for part in tl.static_range(len(state)):
+            pointers, mask = _part(x, strides, value, tiles.channels(part, K, BLOCK_K), K, V)
+            loaded += (tl.load(pointers, mask, 0.0).to(tl.float32),)
+        state = loaded
+    return state
+
+
+@triton.jit
+def store(
+    x: tl.tensor,
+    strides: tl.tuple,
+    wanted: tl.tensor,
+    value: tl.tensor,
+    state: tl.tuple,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> None:
+    if wanted:
+        for part in tl.static_range(len(state)):
+            pointers, mask = _part(x, strides, value, tiles.channels(part, K, BLOCK_K), K, V)
+            tl.store(pointers, state[part].to(x.dtype.element_ty), mask)
+
+
+@triton.jit
+def constant(x: tl.tensor, K: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr) -> tl.tuple:
+    state = ()
+    for part in tl.static_range((K + BLOCK_K - 1) // BLOCK_K):
+        state += (tl.full([BLOCK_V, tiles.channels(part, K, BLOCK_K).shape[0]], x, tl.float32),)
+    return state

@@ -1,0 +1,200 @@
+"""The backward's two serial parts, which do not depend on each other and so run side by side.
+
+As in `chain`, states are held as V x K and q and k stay raw. With c the strength, and X and P from `prepare`:
+
+    replay    U^T = (V^T + (S K^T) diag(key_scale)) diag(c) X^T
+              S <- decay S + U^T diag(write_scale) K
+    rewind    Z^T = (dS K^T) diag(write_scale) X + dO^T (P X)
+              dS <- decay dS + dO^T diag(query_scale) Q + Z^T diag(c key_scale) K
+
+They leave U, Z, and for each tile the state before it and the gradient of the state after it.
+"""
+
+import triton
+import triton.language as tl
+
+from isodelta._delta.portable import plan, states, tiles
+from isodelta._delta.portable.tiles import TILE, product
+
+
+@triton.jit
+def _read(
+    state: tl.tuple,
+    k: tl.tensor,
+    stride: int,
+    tokens: tl.tensor,
+    K: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> tuple[tl.tensor, tl.tuple]:
+    """S K^T, and the keys."""
+    keys, total = (), None
+    for part in tl.static_range(len(state)):
+        keys += (tiles.load_rows(k, stride, tokens, tiles.channels(part, K, BLOCK_K), K),)
+        total = product(state[part], tl.trans(keys[part]), total, PRECISION)
+    return total, keys
+
+
+@triton.jit
+def _sweep(
+    state: tl.tuple,
+    q: tl.tensor,
+    k: tl.tensor,
+    rows: tl.tensor,
+    results: tl.tensor,
+    strides: tl.tuple,
+    kept: tl.tensor,
+    matrices: tl.tensor,
+    scales: tl.tensor,
+    size: tl.tensor,
+    v_heads: int,
+    value: tl.tensor,
+    REWIND: tl.constexpr,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    PRECISION: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> tl.tuple:
+    """`rows` are V or dO, and `results` U or Z. `strides` are between the tokens of q, k and those two."""
+    count = tl.cdiv(size, TILE).to(tl.int32)
+    for step in tl.range(0, count, num_stages=STAGES):
+        tile = tl.cast(count - 1 - step if REWIND else step, tl.int64)
+        done = tile * TILE
+        tokens = tl.minimum(size - done, TILE).to(tl.int32)
+        states.store(kept + tile * v_heads * (K * V), (1, K), True, value, state, K, V, BLOCK_K)
+
+        scales_now, matrices_now = scales + done * tiles.SCALES, matrices + done * tiles.TRIANGLE
+        key_scale, query_scale = tiles.load_pair(scales_now + tiles.READ_SCALES, tokens)
+        strength, write_scale = tiles.load_pair(scales_now + tiles.OTHER_SCALES, tokens)
+        decay = tiles.load_decay(scales_now, tokens)
+        inverse = tiles.load_triangle(matrices_now, tokens, 0)
+        given = tiles.load_rows(rows + tiles.aligned(done * strides[2], V), strides[2], tokens, value, V)
+        read, keys = _read(state, k + tiles.aligned(done * strides[1], K), strides[1], tokens, K, BLOCK_K, PRECISION)
+        if REWIND:
+            d_out = tiles.add_transposed(tl.zeros_like(read), given)
+            result = product(read * write_scale[None, :], inverse, None, PRECISION)
+            result = product(d_out, tiles.load_triangle(matrices_now, tokens, 1), result, PRECISION)
+            written = result * (strength * key_scale)[None, :]
+            d_out *= query_scale[None, :]
+        else:
+            residual = tiles.add_transposed(read * key_scale[None, :], given)
+            result = product(residual * strength[None, :], tl.trans(inverse), None, PRECISION)
+            written = result * write_scale[None, :]
+        tiles.store_transposed(results + tiles.aligned(done * strides[3], V), strides[3], tokens, value, result, V)
+
+        advanced = ()
+        for part in tl.static_range(len(state)):
+            total = product(written, keys[part], state[part] * decay, PRECISION)
+            if REWIND:
+                at = q + tiles.aligned(done * strides[0], K)
+                queries = tiles.load_rows(at, strides[0], tokens, tiles.channels(part, K, BLOCK_K), K)
+                total = product(d_out, queries, total, PRECISION)
+            advanced += (total,)
+        state = advanced
+    return state
+
+
+@triton.jit(do_not_specialize=range(14, 30))
+def sweeps(
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    d_out: tl.tensor,
+    u: tl.tensor,
+    z: tl.tensor,
+    kept: tl.tensor,
+    d_kept: tl.tensor,
+    scales: tl.tensor,
+    matrices: tl.tensor,
+    sequences: tl.tensor,
+    initial: tl.tensor | None,
+    d_final: tl.tensor | None,
+    d_initial: tl.tensor | None,
+    q_row: tl.int64,
+    q_token: tl.int32,
+    q_head: tl.int64,
+    k_row: tl.int64,
+    k_token: tl.int32,
+    k_head: tl.int64,
+    v_row: tl.int64,
+    v_token: tl.int32,
+    v_head: tl.int64,
+    out_row: tl.int64,
+    out_token: tl.int32,
+    out_head: tl.int64,
+    length: tl.int64,
+    v_heads: tl.int32,
+    group: tl.int32,
+    scratch_rows: tl.int64,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    BLOCK_V: tl.constexpr,
+    PRECISION: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> None:
+    """The tensors that come without strides are contiguous."""
+    n, head, value = states.share(tl.program_id(0), v_heads, V, BLOCK_V)
+    row, start, size, _, _, task = plan.load_sequence(sequences, n)
+    first, own = row * length + start, (n * v_heads + head) * (K * V)
+    q = tiles.first_row(q, (q_row, q_token, q_head), row, start, head // group, K)
+    k = tiles.first_row(k, (k_row, k_token, k_head), row, start, head // group, K)
+    place = head * scratch_rows + first
+    matrices, scales = matrices + place * tiles.TRIANGLE, scales + place * tiles.SCALES
+    rows, entry = (first * v_heads + head) * V, ((first // TILE + n) * v_heads + head) * (K * V)
+    dense = v_heads * (V // tiles.aligned(1, V))
+
+    state = states.constant(tl.where(task == plan.COMPUTE, 0.0, float("nan")), K, BLOCK_K, BLOCK_V)
+    if tl.program_id(1) == 0:
+        if d_final is not None:
+            state = states.load(d_final + own, (V, 1), task == plan.COMPUTE, value, state, K, V, BLOCK_K)
+        d_out = tiles.first_row(d_out, (out_row, out_token, out_head), row, start, head, V)
+        strides = (q_token, k_token, out_token, dense)
+        state = _sweep(
+            state,
+            q,
+            k,
+            d_out,
+            z + rows,
+            strides,
+            d_kept + entry,
+            matrices,
+            scales,
+            size,
+            v_heads,
+            value,
+            True,
+            K,
+            V,
+            BLOCK_K,
+            PRECISION,
+            STAGES,
+        )
+        if d_initial is not None:
+            states.store(d_initial + own, (V, 1), True, value, state, K, V, BLOCK_K)
+    else:
+        if initial is not None:
+            state = states.load(initial + own, (V, 1), True, value, state, K, V, BLOCK_K)
+        v = tiles.first_row(v, (v_row, v_token, v_head), row, start, head, V)
+        strides = (q_token, k_token, v_token, dense)
+        _sweep(
+            state,
+            q,
+            k,
+            v,
+            u + rows,
+            strides,
+            kept + entry,
+            matrices,
+            scales,
+            size,
+            v_heads,
+            value,
+            False,
+            K,
+            V,
+            BLOCK_K,
+            PRECISION,
+            STAGES,
+        )
