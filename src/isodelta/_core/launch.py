@@ -1,12 +1,12 @@
 """Launching Triton kernels with little host work."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 _compiled: dict[tuple[Any, ...], Any] = {}
+_AMD = torch.version.hip is not None  # there Triton also specialises on whether 32-bit offsets reach all of a storage
 
 
 class Launcher:
@@ -22,7 +22,14 @@ class Launcher:
 
     def __init__(self, kernel: Any) -> None:
         self.kernel = kernel
-        self._kinds = [_kind(parameter) for parameter in getattr(kernel, "params", ())]  # the interpreter has none
+        parameters = getattr(kernel, "params", ())  # the interpreter has none
+        self._constants = [p.num for p in parameters if p.is_constexpr]
+        # An annotation such as `int` (32 bits) or `tl.int64` fixes a scalar's type, and may leave nothing to look at.
+        self._variables = [
+            (p.num, not p.do_not_specialize)
+            for p in parameters
+            if not (p.is_constexpr or p.annotation_type == "fp32" or (p.do_not_specialize and _is_integer(p)))
+        ]
 
     def __call__(self, grid: tuple[int, int, int], *arguments: Any, **options: Any) -> None:
         if 0 in grid:
@@ -31,14 +38,20 @@ class Launcher:
         if device < 0:  # Triton's interpreter
             self.kernel[grid](*arguments, enable_fp_fusion=False, **options)
             return
-        key, values = [self, device, *options.items()], []
-        for kind, value in zip(self._kinds, arguments, strict=True):
-            if isinstance(value, Tensor):
-                dtype, value = value.dtype, value.data_ptr()
-                key.append((dtype, kind(value)))
+        key, values = [self, device, *options.items()], list(arguments)
+        for i in self._constants:
+            key.append(values[i])
+        for i, specialized in self._variables:
+            value = values[i]
+            if value is None:
+                key.append(None)
+            elif type(value) is int:
+                key.append((specialized and (value == 1, value % 16 == 0), -(2**31) <= value < 2**31))
+            elif isinstance(value, Tensor):
+                values[i] = address = value.data_ptr()
+                key.append((value.dtype, address % 16 == 0, _AMD and value.untyped_storage().size() < 2**31))
             else:
-                key.append(kind(value))
-            values.append(value)
+                key.append(type(value))
         compiled = _compiled.get(lookup := tuple(key))
         if compiled is None or device != torch._C._cuda_getDevice():
             with torch.cuda.device(device):
@@ -48,9 +61,5 @@ class Launcher:
         compiled.run(*grid, stream, compiled.function, compiled.packed_metadata, None, None, None, *values)
 
 
-def _kind(parameter: Any) -> Callable[[Any], Any]:
-    if parameter.is_constexpr:
-        return lambda value: value
-    if parameter.do_not_specialize:
-        return lambda value: -(2**31) <= value < 2**31 if type(value) is int else type(value)
-    return lambda value: (value == 1, value % 16 == 0, -(2**31) <= value < 2**31) if type(value) is int else type(value)
+def _is_integer(parameter: Any) -> bool:
+    return parameter.annotation_type in ("i32", "i64")
