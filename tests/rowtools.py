@@ -13,6 +13,7 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.utils.checkpoint
 from compare import assert_same_bits, relative_error
 
 from isodelta._core import checks
@@ -124,3 +125,18 @@ def replayed(call, change):
     change()
     graph.replay()
     return results
+
+
+def assert_at_home_in_pytorch(function, inputs, cotangents):
+    """Compiled for any size, under autocast, checkpointed and without gradients, it gives the bits of an eager call."""
+    expected = with_gradients(function, inputs, cotangents)
+    torch._dynamo.reset()
+    for variant in (
+        torch.compile(function, fullgraph=True, dynamic=True, backend="aot_eager"),
+        torch.autocast(inputs[0].device.type, torch.bfloat16)(function),
+        lambda *inputs: torch.utils.checkpoint.checkpoint(function, *inputs, use_reentrant=False),
+    ):
+        assert_all_same(with_gradients(variant, inputs, cotangents), expected)
+    with torch.inference_mode():
+        outputs = function(*inputs)
+    assert_same_bits(outputs[0] if isinstance(outputs, tuple) else outputs, expected[0])

@@ -1,25 +1,34 @@
 """Kernels for hybrid linear-attention models, with the same bits in any batch."""
 
-from isodelta import nn, reference
+from isodelta import integrations, nn, reference
 from isodelta._conv.api import causal_conv1d
 from isodelta._core.version import __version__, fingerprint
 from isodelta._delta.api import Gates, gated_delta_rule, gated_delta_rule_path
 from isodelta._fused import rope_3d
 from isodelta._norm.api import add_rms_norm, gated_rms_norm, l2norm, rms_norm
+from isodelta._norm.families import UndeclaredFamilyWarning
+from isodelta._norm.mode import parity_mode
 from isodelta._rope.api import Rope3DTables, rope_3d_tables
+from isodelta.integrations.norm_sites import audit_families, compare_families, declare_families
 
 __all__ = [
     "Gates",
     "Rope3DTables",
+    "UndeclaredFamilyWarning",
     "__version__",
     "add_rms_norm",
+    "audit_families",
     "causal_conv1d",
+    "compare_families",
+    "declare_families",
     "fingerprint",
     "gated_delta_rule",
     "gated_delta_rule_path",
     "gated_rms_norm",
+    "integrations",
     "l2norm",
     "nn",
+    "parity_mode",
     "reference",
     "rms_norm",
     "rope_3d",

@@ -30,20 +30,19 @@ def rope_3d(
         q_scale: then multiply q by it. Fused or not, these steps give the same bits.
     """
     rope.check(q, k, tables)
-    weights = (q_norm_weight, k_norm_weight)
-    for name, weight in zip(("q_norm_weight", "k_norm_weight"), weights, strict=True):
-        if weight is not None:
-            checks.tensor(name, weight, checks.FLOATS, q.device)
-            checks.shape(name, weight, "D", (q.shape[5],))
     eps = norm.check_eps(eps)
     q_scale = None if q_scale is None else checks.number("q_scale", q_scale)
-
-    training = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (q, k, *weights))
-    if training or q.shape[5] > rows.PAIRWISE_CHUNK:  # the norm's backward and its wide rows are its own kernels' work
-        q, k = (
-            x if w is None else norm.rms_norm(x, w, eps, family="pairwise")
-            for x, w in ((q, weights[0]), (k, weights[1]))
-        )
-        weights = (None, None)
+    weights = (q_norm_weight, k_norm_weight)
+    if q_norm_weight is not None or k_norm_weight is not None:
+        for name, weight in zip(("q_norm_weight", "k_norm_weight"), weights, strict=True):
+            norm.check_weight(name, weight, q)
+        training = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (q, k, *weights))
+        if training or q.shape[5] > rows.PAIRWISE_CHUNK:  # only the norm's own kernels have a backward and wide rows
+            q, k = _normalize(q, q_norm_weight, eps), _normalize(k, k_norm_weight, eps)
+            weights = (None, None)
     rotate = ops.rotate_op if library.needs_dispatch(q, k, *tables, *weights) else ops.rotate
     return rotate(q, k, list(tables), *weights, eps, q_scale, False)
+
+
+def _normalize(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+    return x if weight is None else norm.rms_norm(x, weight, eps, family="pairwise")

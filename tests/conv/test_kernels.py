@@ -31,7 +31,7 @@ def test_compiles(target):
     def calls():
         Case.make("cpu", torch.bfloat16, 9, 128, offsets=[0, 9]).run()
         case, index = Case.make("cpu", torch.float32, 1, 33, 7), torch.ones(1, dtype=torch.int64)
-        pool = Pool(case.state, index, 0, index > 0, index, case.state[None], index)
+        pool = Pool(case.state, index, 0, index > 0, index, case.state[None], index, *[index[None]] * 3)
         convolve(case.x, case.weight, None, None, None, pool)
 
     assert compiled_names(target, calls) == {"forward", "forward_on_pool", "backward"}

@@ -9,6 +9,7 @@ from rowtools import HALF, INTERPRETED, assert_all_same, randn
 import isodelta
 from isodelta._conv.call import Pool
 from isodelta._conv.pool import convolve
+from isodelta.compat import sglang
 
 
 def plain(case, x, state):
@@ -61,6 +62,30 @@ def test_windows_receive_the_state_after_each_token(device):
         expected[[3, 0], token] = plain(case, case.x[:, : token + 1], case.state)[1][::2]
     on_pool(case, Pool(case.state, windows=windows, window_slots=indices([3, -1, 0], device)))
     assert_same_bits(windows, expected)
+
+
+def test_a_tree_of_drafts_equals_each_of_its_paths(device):
+    """Through SGLang's function. The second request is padding."""
+    count = 19  # more than a tile
+    case, parents = (
+        Case.make(device, HALF, count, batch=2),
+        [0, 0, 0, 1, 1, 2, 3, 0, 6, 8, 8, 4, 9, 12, 2, 13, 5, 1, 15],
+    )
+    children, siblings = [-1] * count, [-1] * count
+    for token in range(count - 1, 0, -1):
+        siblings[token], children[parents[token]] = children[parents[token]], token
+    tree = [torch.tensor([links] * 2, device=device) for links in (children, siblings)]
+    found, windows = torch.full((count, 2), 7, device=device).T, case.x.new_zeros(1, count, 64, 3)
+    slots, state = indices([0, -1], device), case.state[:1].clone()
+    y = sglang.causal_conv1d_update(
+        case.x.mT, case.state, case.weight, case.bias, "silu", None, slots, None, windows, slots, *tree, found
+    ).mT
+    assert found.tolist() == [parents, [7] * count] and not y[1].any()
+    states = []
+    for token, parent in enumerate(parents):
+        expected, after = plain(case, case.x[:1, token : token + 1], states[parent] if token else state)
+        states.append(after)
+        assert_all_same([y[0, token], windows[0, token]], [expected[0, 0], after[0]])
 
 
 FAULTS = {

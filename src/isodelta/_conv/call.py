@@ -30,6 +30,11 @@ class Pool:
 
     `windows[window_slots[n], t]` receives the state after token t, unless that slot is negative.
 
+    In a dense batch, `children` and `siblings` make each sequence a tree with root 0. They hold each token's first
+    child and next sibling, which are later tokens, or -1. A token that none names hangs from the root. Each token is
+    convolved with its ancestors, and `parents` receives its parent, or 0 for the root. The slot gets the last tokens
+    as they lie.
+
     On a GPU, a sequence whose slot or count does not fit gets NaN rows, and nothing is written for it.
     """
 
@@ -40,3 +45,6 @@ class Pool:
     accepted: Tensor | None = None
     windows: Tensor | None = None  # [rows, at least T, D, W - 1]
     window_slots: Tensor | None = None
+    children: Tensor | None = None  # [N, T], like the next two
+    siblings: Tensor | None = None
+    parents: Tensor | None = None

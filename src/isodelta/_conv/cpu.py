@@ -67,11 +67,28 @@ def forward_on_pool(call: Call, pool: Pool, y: Tensor) -> None:
         skipped, kept = (0, lag) if pool.accepted is None else (int(pool.accepted[n]) - 1, lag - 1 + length)
         resumes = pool.has_state is None or bool(pool.has_state[n])
         extended = _extend(call, x, pool.states[..., skipped:] if resumes else None, slice(slot, slot + 1))
-        y[place] = _output(call, extended)
         pool.states[slot, :, :kept] = extended[0, -kept:].T
+        if pool.children is None or pool.siblings is None or pool.parents is None:
+            y[place] = _output(call, extended)
+            windows = extended[0].unfold(0, lag, 1)[1:]
+        else:
+            paths = _paths(pool.children[n].tolist(), pool.siblings[n].tolist(), lag)
+            y[n] = _output(call, extended[0, paths])[:, 0]
+            windows = extended[0, paths[:, 1:]].mT
+            pool.parents[n] = (paths[:, -2] - lag).clamp(min=0)
         if pool.windows is not None and pool.window_slots is not None and (row := int(pool.window_slots[n])) >= 0:
-            for token in range(length):  # one at a time, since engines pass views whose windows overlap
-                pool.windows[row, token] = extended[0, token + 1 : token + 1 + lag].T
+            for token, window in enumerate(windows):  # one at a time, since engines pass views whose windows overlap
+                pool.windows[row, token] = window
+
+
+def _paths(children: list[int], siblings: list[int], lag: int) -> Tensor:
+    """[T, W]: the window of each token of a tree, as rows of the extended sequence."""
+    paths, parents = [list(range(lag + 1))], {children[0]: 0}
+    for token in range(1, len(children)):
+        parent = parents.get(token, 0)
+        paths.append([*paths[parent][1:], lag + token])
+        parents |= {children[token]: token, siblings[token]: parent}
+    return torch.tensor(paths)
 
 
 def backward(

@@ -30,10 +30,11 @@ class Plan:
 
 def _tiling(channels: int, width: int, itemsize: int, backward: bool) -> tuple[int, int, int, int]:
     """Channels, warps, tokens, and tokens in a group."""
-    each = 4 if backward or width > 4 or itemsize == 4 else 8  # channels in a thread
+    each = 2 if backward else 4  # channels in a thread
     block = min(rows.power_of_two(channels), 128 * each)
     warps = max(1, block // (32 * each))
-    return block, warps, 128 - (width - 1) if backward else 32, 8
+    group = 16 if itemsize == 2 and width <= 4 else 8
+    return block, warps, 256 - (width - 1) if backward else 16, group
 
 
 @functools.cache
@@ -69,12 +70,15 @@ def forward(call: Call, initial: Tensor | None, y: Tensor, final: Tensor | None)
 def forward_on_pool(call: Call, pool: Pool, y: Tensor) -> None:
     plan, tiles, inputs, packing = _prepare(call)
     slots, _, columns = pool.states.shape
+    tree = [None if x is None else x.contiguous() for x in (pool.children, pool.siblings, pool.parents)]
     kernels.forward_on_pool(
         (tiles * plan.blocks, 1, 1), *inputs, y, *packing, *_strided(pool.states, 3), slots, columns,
         *_strided(pool.slots, 1), pool.null_slot, *_strided(pool.has_state, 1), *_strided(pool.accepted, 1),
         *_strided(pool.windows, 4), 0 if pool.windows is None else pool.windows.shape[0],
-        *_strided(pool.window_slots, 1), plan, num_warps=plan.warps,
+        *_strided(pool.window_slots, 1), *tree, plan, num_warps=plan.warps,
     )  # fmt: skip
+    if pool.parents is not None and tree[2] is not None and tree[2] is not pool.parents:
+        pool.parents.copy_(tree[2])
 
 
 def backward(

@@ -16,7 +16,16 @@ _jit = triton.jit(
         *("slots_stride", "has_state_stride", "accepted_stride", "pool_slots", "pool_columns", "null_slot"),
         *("windows_slot", "windows_token", "windows_step", "window_slots_stride", "window_rows"),
     ),
-    do_not_specialize_on_alignment=("cu_seqlens", "slots", "has_state", "accepted", "window_slots"),
+    do_not_specialize_on_alignment=(
+        "cu_seqlens",
+        "slots",
+        "has_state",
+        "accepted",
+        "window_slots",
+        "children",
+        "siblings",
+        "parents",
+    ),
 )
 
 
@@ -56,6 +65,37 @@ def forward(
         stages.keep_inputs(final, 1, KEPT, x, step, tl.where(first == 0, length, 0), wanted)
 
 
+@triton.jit
+def _parent(token: tl.tensor, children: tl.tensor, siblings: tl.tensor) -> tl.tensor:
+    """The token before this one on its path. The root's is -1, the newest row of the history, whose own is -2."""
+    parent, eldest, other = tl.minimum(token - 1, 0), token, token - 1
+    while other > 0:
+        eldest = tl.where(tl.load(siblings + other) == eldest, other, eldest)
+        found = tl.load(children + other) == eldest
+        parent, other = tl.where(found, other, parent), tl.where(found, 0, other - 1)
+    return parent
+
+
+@triton.jit
+def _ancestry(
+    x: tl.tensor, step: tl.tensor, token: tl.tensor, history: tl.tuple, children: tl.tensor, siblings: tl.tensor,
+    wanted: tl.tensor,
+) -> tl.tuple:  # fmt: skip
+    """A token's window in a tree of drafts, and its parent."""
+    token = tl.cast(token, tl.int64)
+    window: tl.tuple = (tl.load(x + token * step, wanted, other=0.0),)
+    parent = _parent(token, children, siblings)
+    token = parent
+    for depth in tl.static_range(len(history)):
+        if depth > 0:
+            token = _parent(token, children, siblings)
+        row = tl.load(x + token * step, wanted & (token >= 0), other=0.0)
+        for i in tl.static_range(len(history)):
+            row = tl.where(token == i - len(history), history[i], row)
+        window = (row,) + window
+    return window, parent
+
+
 @Launcher
 @_jit
 def forward_on_pool(
@@ -67,7 +107,7 @@ def forward_on_pool(
     has_state: tl.tensor | None, has_state_stride: tl.int64, accepted: tl.tensor | None, accepted_stride: tl.int64,
     windows: tl.tensor | None, windows_slot: tl.int64, windows_token: tl.int64, windows_channel: tl.int64,
     windows_step: tl.int64, window_rows: tl.int64, window_slots: tl.tensor | None, window_slots_stride: tl.int64,
-    PLAN: tl.constexpr,
+    children: tl.tensor | None, siblings: tl.tensor | None, parents: tl.tensor | None, PLAN: tl.constexpr,
 ) -> None:  # fmt: skip
     """See `call.Pool`. A sequence's first tile is the only one to read its slot, so that one also writes it."""
     tile, channel, inside = stages.channels(PLAN)
@@ -102,13 +142,24 @@ def forward_on_pool(
     last = tl.minimum(first + PLAN.tile, length)
     y += start * PLAN.channels + channel
     base += stages.filler(fault)
-    stages.walk(x, step, y, first, last, history, taps, base, wanted, inside, PLAN)
-    if windows is not None:
-        windows += row * windows_slot + channel.to(tl.int64) * windows_channel
+    if children is None:
+        stages.walk(x, step, y, first, last, history, taps, base, wanted, inside, PLAN)
+    else:  # any token may reach back to the state, so the first tile takes them all
+        last = tl.where(first == 0, length, 0)
+        children, siblings = children + sequence * tokens, siblings + sequence * tokens
+    if children is not None or windows is not None:
         for token in range(first, last):
-            history = (history + (tl.load(x + token * step, wanted),))[1:]
-            for i in tl.static_range(PLAN.width - 1):
-                tl.store(windows + token * windows_token + i * windows_step, history[i], wanted & (row >= 0))
+            if children is None:
+                window = history + (tl.load(x + token * step, wanted),)
+                history = window[1:]
+            else:
+                window, parent = _ancestry(x, step, token, history, children, siblings, wanted)
+                tl.store(y + token * PLAN.channels, stages.output(window, taps, base, PLAN), inside)
+                tl.store(parents + sequence * tokens + token, tl.maximum(parent, 0), live & ~fault)
+            if windows is not None:
+                target = windows + row * windows_slot + token * windows_token + channel.to(tl.int64) * windows_channel
+                for i in tl.static_range(PLAN.width - 1):
+                    tl.store(target + i * windows_step, window[i + 1], wanted & (row >= 0))
     stages.keep_inputs(pool, state_step, kept, x, step, tl.where(first == 0, length, 0), wanted)
 
 
@@ -116,7 +167,7 @@ def forward_on_pool(
 def _load_until(
     x: tl.tensor, step: tl.tensor, token: tl.tensor, end: tl.tensor, wanted: tl.tensor, COUNT: tl.constexpr
 ) -> tl.tuple:
-    rows = ()
+    rows: tl.tuple = ()
     for j in tl.static_range(COUNT):
         rows += (tl.load(x + (token + j) * step, wanted & (token + j < end), other=0.0),)
     return rows
@@ -125,7 +176,7 @@ def _load_until(
 @triton.jit
 def _accumulate(shares: tl.tuple, gradient: tl.tensor, window: tl.tuple) -> tl.tuple:
     """One token's part of the gradients of the taps and, last, of the bias."""
-    updated = ()
+    updated: tl.tuple = ()
     for i in tl.static_range(len(window)):
         updated += (tl.fma(gradient, window[i].to(tl.float32), shares[i]),)
     return updated + (shares[len(window)] + gradient,)
@@ -161,7 +212,9 @@ def backward(
     taps, base = stages.load_filter(weight, bias, channel, wanted, PLAN)
     zero = tl.zeros(channel.shape, tl.float32)
     filler = zero + stages.filler(fault)
-    gradients, shares, reversed_taps = (), (filler,), (taps[0],)
+    gradients: tl.tuple = ()
+    shares: tl.tuple = (filler,)
+    reversed_taps: tl.tuple = (taps[0],)
     for i in tl.static_range(LAG):
         gradients, shares, reversed_taps = gradients + (zero,), shares + (filler,), (taps[i + 1],) + reversed_taps
     shares += (filler,)

@@ -1,6 +1,6 @@
 """The convolution on an engine's plain pool of states. It has no gradient."""
 
-from typing import Any
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -10,6 +10,8 @@ from isodelta._conv.call import Call, Pool
 from isodelta._core import checks, library, rows
 from isodelta._core.checks import FLOATS, INDICES
 
+_TREE = ("retrieve_next_token", "retrieve_next_sibling", "retrieve_parent_token")
+
 
 def convolve(
     x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None, cu_seqlens: Tensor | None, pool: Pool
@@ -17,10 +19,12 @@ def convolve(
     """y for x [B, T, D], updating `pool`."""
     _check_forms(x, weight, api.check_inputs(x, weight, bias, cu_seqlens), pool)
     silu = api.is_silu(activation)
-    tensors = (x, weight, bias, cu_seqlens, pool.states, pool.slots, pool.has_state, pool.accepted)
-    tensors += (pool.windows, pool.window_slots)  # type: ignore[assignment]
+    fields = pool.states, pool.slots, pool.has_state, pool.accepted, pool.windows, pool.window_slots
+    tree = pool.children, pool.siblings, pool.parents
+    if not library.needs_dispatch(x, weight, bias, cu_seqlens, *fields, *tree):
+        return _run(Call(x, weight, bias, silu, cu_seqlens), pool)
     with torch.no_grad():
-        return (_operator if library.needs_dispatch(*tensors) else _run)(*tensors, pool.null_slot, silu)
+        return _operator(x, weight, bias, silu, cu_seqlens, fields[0], fields[1], pool.null_slot, *fields[2:], *tree)
 
 
 def _check_forms(x: Tensor, weight: Tensor, sequences: int, pool: Pool) -> None:
@@ -41,6 +45,10 @@ def _check_forms(x: Tensor, weight: Tensor, sequences: int, pool: Pool) -> None:
         if indices is not None:
             checks.tensor(name, indices, dtypes, device)
             checks.shape(name, indices, "N", (sequences,))
+    if pool.children is not None or pool.siblings is not None or pool.parents is not None:
+        for name, links in zip(_TREE, (pool.children, pool.siblings, pool.parents), strict=True):
+            checks.tensor(name, links, INDICES, device)
+            checks.shape(name, cast(Tensor, links), "N, T", (sequences, x.shape[1]))
     if pool.windows is not None:
         checks.tensor("intermediate_conv_window", pool.windows, FLOATS, device)
         checks.tensor("intermediate_state_indices", pool.window_slots, INDICES)
@@ -75,10 +83,8 @@ def _check_values(call: Call, pool: Pool) -> None:
                     )
 
 
-def _run(x: Tensor, weight: Tensor, bias: Tensor | None, cu_seqlens: Tensor | None, *rest: Any) -> Tensor:
-    states, slots, has_state, accepted, windows, window_slots, null_slot, silu = rest
-    call = Call(x, weight, bias, silu, cu_seqlens)
-    pool = Pool(states, slots, null_slot, has_state, accepted, windows, window_slots)
+def _run(call: Call, pool: Pool) -> Tensor:
+    x = call.x
     if checks.values_wanted(x):
         _check_values(call, pool)
     y = rows.fresh(x)
@@ -87,9 +93,9 @@ def _run(x: Tensor, weight: Tensor, bias: Tensor | None, cu_seqlens: Tensor | No
 
 
 _operator = library.define(
-    "causal_conv1d_on_pool(Tensor x, Tensor weight, Tensor? bias, Tensor? cu_seqlens, Tensor(a!) states, Tensor? slots,"
-    " Tensor? has_state, Tensor? accepted, Tensor(b!)? windows, Tensor? window_slots, int null_slot, bool silu)"
-    " -> Tensor",
-    _run,
+    "causal_conv1d_on_pool(Tensor x, Tensor weight, Tensor? bias, bool silu, Tensor? cu_seqlens, Tensor(a!) states,"
+    " Tensor? slots, int null_slot, Tensor? has_state, Tensor? accepted, Tensor(b!)? windows, Tensor? window_slots,"
+    " Tensor? children, Tensor? siblings, Tensor(c!)? parents) -> Tensor",
+    lambda *arguments: _run(Call(*arguments[:5]), Pool(*arguments[5:])),
     lambda x, *rest: rows.fresh(x),
 )

@@ -1,4 +1,4 @@
-"""The convolution's device functions. Every kernel gets its bits from `walk`, wherever its history came from.
+"""The convolution's device functions. Every kernel gets its bits from `output`, wherever its history came from.
 
 A program holds a block of channels and walks along the tokens. A "row" is one token's values for those channels, and
 windows and taps are tuples of rows, oldest first. `PLAN` is a `gpu.Plan`.
@@ -79,7 +79,7 @@ def load_filter(
 def load_rows(
     first: tl.tensor, step: tl.tensor, wanted: tl.tensor, dtype: tl.constexpr, COUNT: tl.constexpr
 ) -> tl.tuple:
-    rows = ()
+    rows: tl.tuple = ()
     for i in tl.static_range(COUNT):
         rows += (tl.load(first + i * step, wanted, other=0.0).to(dtype),)
     return rows
@@ -108,6 +108,14 @@ def convolve(window: tl.tuple, taps: tl.tuple, base: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def output(window: tl.tuple, taps: tl.tuple, base: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
+    result = convolve(window, taps, base)
+    if PLAN.silu:
+        result *= tiles.sigmoid(result)
+    return result
+
+
+@triton.jit
 def _advance(
     x: tl.tensor, step: tl.tensor, y: tl.tensor, token: tl.tensor, history: tl.tuple, taps: tl.tuple, base: tl.tensor,
     wanted: tl.tensor, inside: tl.tensor, PLAN: tl.constexpr, COUNT: tl.constexpr,
@@ -115,10 +123,7 @@ def _advance(
     """COUNT tokens, whose loads are in flight together. Returns the history after them."""
     rows = history + load_rows(x + token * step, step, wanted, x.dtype.element_ty, COUNT)
     for j in tl.static_range(COUNT):
-        result = convolve(rows[j : j + PLAN.width], taps, base)
-        if PLAN.silu:
-            result *= tiles.sigmoid(result)
-        tl.store(y + (token + j) * PLAN.channels, result, inside)
+        tl.store(y + (token + j) * PLAN.channels, output(rows[j : j + PLAN.width], taps, base, PLAN), inside)
     return rows[COUNT:]
 
 

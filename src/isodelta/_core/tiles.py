@@ -21,7 +21,7 @@ def row_start(row: tl.tensor, group: tl.tensor, step: tl.tensor, gap: tl.tensor,
 def columns(x: tl.tensor) -> tl.tuple:
     """[M, n] -> n tensors [M]. Each thread comes to hold whole rows."""
     if x.shape[1] == 1:
-        result = (tl.reshape(x, (x.shape[0],)),)
+        result: tl.tuple = (tl.reshape(x, (x.shape[0],)),)
     else:
         even, odd = tl.split(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)))
         evens, odds = columns(even), columns(odd)
@@ -32,6 +32,16 @@ def columns(x: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
+def _tree(terms: tl.tuple) -> tl.tensor:
+    HALF: tl.constexpr = len(terms) // 2
+    if HALF == 0:
+        total = terms[0]
+    else:
+        total = _tree(terms[:HALF]) + _tree(terms[HALF:])
+    return total
+
+
+@triton.jit
 def _add_neighbours(x: tl.tensor) -> tl.tensor:
     if x.shape[1] > 1:
         x = _add_neighbours(tl.sum(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)), 2))
@@ -39,13 +49,18 @@ def _add_neighbours(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def pairwise_sum(x: tl.tensor) -> tl.tensor:
-    """[M, n] -> [M, 1]: add neighbours, 0 + 1, 2 + 3 and so on, level by level."""
+def pairwise_sum(x: tl.tensor, VECTOR: tl.constexpr) -> tl.tensor:
+    """[M, n] -> [M, 1]: add neighbours, 0 + 1, 2 + 3 and so on, level by level.
+
+    VECTOR changes no bit. It is fastest as the number of elements in 16 bytes of the tensor that x was loaded from.
+    """
     M: tl.constexpr = x.shape[0]
-    if x.shape[1] >= 8:  # hands each thread eight neighbours first, should narrow loads have spread them out
-        v = columns(tl.reshape(x, (x.numel // 8, 8)))
-        x = tl.reshape(((v[0] + v[1]) + (v[2] + v[3])) + ((v[4] + v[5]) + (v[6] + v[7])), (M, x.shape[1] // 8))
-    return _add_neighbours(x)
+    HELD: tl.constexpr = min(x.shape[1], VECTOR)
+    LANES: tl.constexpr = min(x.shape[1] // HELD, 32)
+    # In three stages, so that threads exchange values at most twice: narrow loads spread neighbours over threads.
+    threads = _tree(columns(tl.reshape(x, (x.numel // HELD, HELD))))
+    warps = _add_neighbours(tl.reshape(threads, (threads.numel // LANES, LANES)))
+    return _tree(columns(tl.reshape(warps, (M, warps.numel // M))))[:, None]
 
 
 @triton.jit

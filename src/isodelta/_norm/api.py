@@ -90,9 +90,13 @@ def _check(x: Tensor, weight: Tensor | None) -> None:
     checks.tensor("x", x, FLOATS)
     if not x.ndim:
         raise ValueError("x has shape []; it must be [..., D]")
+    check_weight("weight", weight, x)
+
+
+def check_weight(name: str, weight: Tensor | None, x: Tensor) -> None:
     if weight is not None:
-        checks.tensor("weight", weight, FLOATS, x.device)
-        checks.shape("weight", weight, "D", (x.shape[-1],))
+        checks.tensor(name, weight, FLOATS, x.device)
+        checks.shape(name, weight, "D", (x.shape[-1],))
 
 
 def _check_options(weight: Tensor | None, family: Family | None, zero_centered: bool, residual: bool) -> None:

@@ -17,6 +17,7 @@ class UndeclaredFamilyWarning(UserWarning):
 class Watch:
     """One entry into parity mode."""
 
+    family: Family | None  # of `aten::rms_norm`
     variables: tuple[str, ...]  # of the environment; any of them turns the warning into an error
     warned: set[bool] = field(default_factory=set)
 

@@ -27,6 +27,7 @@ class Plan:
     zero_centered: bool
     width: int
     unit: int  # see `rows.locate`
+    vector: int  # elements in 16 bytes
     rows: int
     block: int
     blocks: int
@@ -36,15 +37,33 @@ class Plan:
     run: int  # see `kernels.serving_sums`
     chained: bool
 
+    @property
+    def early(self) -> bool:
+        """Whether to load the weight before the sum, which hides its latency but takes registers."""
+        return self.unit == rows.VECTOR and self.block <= 8192
 
-def _tiling(width: int, itemsize: int, streams: int, backward: bool) -> tuple[int, int, int, int]:
-    """Rows, columns, warps and stages, for a kernel that reads `streams` tensors."""
+
+def _tiling(width: int, unit: int, row_bytes: int, shared_bytes: int) -> tuple[int, int, int, int]:
+    """Rows, columns, warps and stages. Only the backward has `shared_bytes`, to stage `row_bytes` for each column."""
     block = rows.power_of_two(width)
-    if block > (16384 if backward else 32768):  # too wide for the registers, so it is read twice
+    if block > (16384 if shared_bytes else 32768):  # too wide for the registers, so it is read twice
         block = PAIRWISE_CHUNK
     tile = max(block, 2048)
-    stages = min(3, 1 + 49152 // (tile * itemsize * streams))
-    return tile // block, block, min(tile // 512, 16), stages
+    if shared_bytes:
+        warps = min(tile // 512, 16)
+        spare = shared_bytes * warps // 16 - 4 * min(tile, 8192)  # the sums exchange values through shared memory too
+        return tile // block, block, warps, min(3, 1 + max(spare, 0) // (tile * row_bytes))
+    if unit < 4:  # narrow loads need more of them in flight in each thread
+        tile = max(block, 1024)
+        return tile // block, block, min(max(tile // 2048, 1), 16), 1
+    return tile // block, block, min(max(tile // 1024, 4), 16), 1
+
+
+@functools.cache
+def _shared_bytes(device: torch.device) -> int:
+    if device.type != "cuda" or torch.version.hip is not None:
+        return 2**16
+    return torch.cuda.get_device_properties(device).shared_memory_per_block_optin  # type: ignore[attr-defined]
 
 
 def _serving_run(family: str, width: int, itemsize: int) -> int:
@@ -56,16 +75,15 @@ def _serving_run(family: str, width: int, itemsize: int) -> int:
 
 @functools.cache
 def _plan(
-    kind: str, family: str, zero_centered: bool, width: int, unit: int, dtype: torch.dtype, backward: bool
+    kind: str, family: str, zero_centered: bool, width: int, unit: int, dtype: torch.dtype, shared_bytes: int
 ) -> Plan:
-    streams = 1 + backward + (kind in ("add", "silu", "sigmoid"))
-    tile_rows, block, warps, stages = _tiling(width, dtype.itemsize, streams, backward)
+    streams = 2 + (kind in ("add", "silu", "sigmoid"))
+    tile_rows, block, warps, stages = _tiling(width, unit, streams * dtype.itemsize, shared_bytes)
     chunk = min(block, PAIRWISE_CHUNK if family == "pairwise" else SERVING_CHUNK)
     run = _serving_run(family, width, 4 if zero_centered else dtype.itemsize)  # engines upcast x for that form
     blocks = triton.cdiv(width, block)
-    return Plan(
-        kind, family, zero_centered, width, unit, tile_rows, block, blocks, warps, stages, chunk, run, _SERVING_CHAINS
-    )
+    tiling = tile_rows, block, blocks, warps, stages
+    return Plan(kind, family, zero_centered, width, unit, 16 // dtype.itemsize, *tiling, chunk, run, _SERVING_CHAINS)
 
 
 def _chunk_sums(x: Tensor, count: int, plan: Plan) -> Tensor:
@@ -95,7 +113,7 @@ def forward(
     width = shape[-1]
     count = x.numel() // width
     group, unit, inputs = rows.locate(shape, x, other)
-    plan = _plan(kind, family, zero_centered, width, unit, x.dtype, False)
+    plan = _plan(kind, family, zero_centered, width, unit, x.dtype, 0)
     grid = (-(-count // plan.rows) * plan.blocks, 1, 1)
     weight = None if weight is None else weight.contiguous()
     divisor = 1.0 if kind == "l2" else float(width)
@@ -133,7 +151,7 @@ def backward(
     width, count = x.shape[-1], scales.numel()
     group, unit, inputs = rows.locate(x.shape, dy, x, other)
     widest = max(x.dtype, dy.dtype, (x if other is None else other).dtype, key=lambda dtype: dtype.itemsize)
-    plan = _plan(kind, "pairwise", zero_centered, width, unit, widest, True)
+    plan = _plan(kind, "pairwise", zero_centered, width, unit, widest, _shared_bytes(x.device))
     inputs += (None if weight is None else weight.contiguous(), scales)
     tiles = triton.cdiv(count, plan.rows)
     totals = shares = None

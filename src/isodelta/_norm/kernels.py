@@ -101,7 +101,7 @@ def serving_sums(x: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
             sums = _add_square(sums, held[i], PLAN)
     else:
         even, odd = tl.split(tl.reshape(dealt, (M * THREADS, HELD // 2, 2)))
-        sums = tiles.pairwise_sum(_add_square(odd * odd, even, PLAN))
+        sums = tiles.pairwise_sum(_add_square(odd * odd, even, PLAN), 4)
     warps = tiles.folded_sum(tl.reshape(sums, (M * THREADS // LANES, LANES)), 1)
     return tiles.folded_sum(tl.reshape(warps, (M, THREADS // LANES)), 1)
 
@@ -111,7 +111,7 @@ def _chunk_sums(a: tl.tensor, b: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
     """[rows, block] -> [rows, chunks]: sums of a * b. The serving families only ever square."""
     CHUNKS: tl.constexpr = PLAN.block // PLAN.chunk
     if PLAN.family == "pairwise":
-        sums = tiles.pairwise_sum(tl.reshape(a * b, (PLAN.rows * CHUNKS, PLAN.chunk)))
+        sums = tiles.pairwise_sum(tl.reshape(a * b, (PLAN.rows * CHUNKS, PLAN.chunk)), PLAN.vector)
     else:
         sums = serving_sums(tl.reshape(a, (PLAN.rows * CHUNKS, PLAN.chunk)), PLAN)
     return tl.reshape(sums, (PLAN.rows, CHUNKS))
@@ -204,11 +204,14 @@ def forward(
     values = _load(x, x_step, x_gap, group, place, PLAN)
     if other is not None:
         others = _load(other, other_step, other_gap, group, place, PLAN)
-    factors = _factors(weight, column, PLAN)
+    if PLAN.early:
+        factors = _factors(weight, column, PLAN)
     if summed is not None:
         values = _add(values, others, summed, place, PLAN)
 
     scale = _scale(_row_sums(values, values, totals, row, count, PLAN), divisor, eps, PLAN)
+    if not PLAN.early:
+        factors = _factors(weight, column, PLAN)
     result = values * scale * factors
     if PLAN.kind == "silu" or PLAN.kind == "sigmoid":
         result *= _activate(others, PLAN)[0]

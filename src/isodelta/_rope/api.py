@@ -78,15 +78,17 @@ def check(q: Tensor, k: Tensor, tables: Rope3DTables) -> None:
     checks.shape("k", k, axes, shape)
     if not isinstance(tables, Rope3DTables):
         raise TypeError(f"tables is a {type(tables).__name__}; it must be an isodelta.Rope3DTables")
-    channels = 0
-    for i, (name, table) in enumerate(zip(_NAMES, tables, strict=True)):
-        checks.tensor(name, table, (torch.float32,), device)
-        checks.rank(name, table, _AXES[i // 2])
-        pairs = tables[i - i % 2].shape[1]
-        checks.shape(name, table, _AXES[i // 2], (shape[1 + i // 2], pairs))
-        if table.requires_grad and torch.is_grad_enabled():
-            raise ValueError(f"{name} requires a gradient; tables get none, so it must be detached")
-        channels += pairs
+    channels, training = 0, torch.is_grad_enabled()
+    for i, table in enumerate(tables):
+        checks.tensor(_NAMES[i], table, (torch.float32,), device)
+        sizes = table.shape
+        if i % 2 == 0:
+            wanted = (shape[1 + i // 2], sizes[-1] if sizes else 0)
+        if sizes != wanted:
+            checks.shape(_NAMES[i], table, _AXES[i // 2], wanted)
+        if training and table.requires_grad:
+            raise ValueError(f"{_NAMES[i]} requires a gradient; tables get none, so it must be detached")
+        channels += wanted[1]
     if channels != shape[5]:
         raise ValueError(f"tables cover {channels} channels; they must cover the {shape[5]} of each head of q and k")
 

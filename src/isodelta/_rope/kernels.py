@@ -38,7 +38,8 @@ def _turn(
         tl.static_assert(PLAN.blocks == 1)
         factors = tl.load(weight + tl.broadcast_to(channel, x.shape), channel < PLAN.width, other=0.0).to(tl.float32)
         wide = x.to(tl.float32)
-        x = (wide * tiles.inverse_root(tiles.pairwise_sum(wide * wide), divisor, eps) * factors).to(x.dtype)
+        total = tiles.pairwise_sum(wide * wide, 128 // x.dtype.primitive_bitwidth)
+        x = (wide * tiles.inverse_root(total, divisor, eps) * factors).to(x.dtype)
     if not PLAN.transposed:
         x = _scaled(x, scale)
     even, odd = tl.split(tl.reshape(x.to(tl.float32), (PLAN.rows, PLAN.block // 2, 2)))

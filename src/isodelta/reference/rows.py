@@ -34,7 +34,7 @@ def gated_rms_norm(
 def _activate(x: Tensor, activation: str | None) -> Tensor:
     if activation is None:
         return x
-    return {"silu": x, "swish": x, "sigmoid": 1}[activation] * x.sigmoid()
+    return {"silu": x * x.sigmoid(), "swish": x * x.sigmoid(), "sigmoid": x.sigmoid()}[activation]
 
 
 def causal_conv1d(
