@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from compat.inputs import assert_all_same
+from compat.inputs import assert_all_same, ours
 
-from isodelta.compat import fla, flashinfer, sglang, vllm
+from isodelta.compat import fla, flash_qla, flashinfer, sglang, vllm
 
 
 def sglang_prefill(model, x, pool, slots, offsets):
@@ -111,6 +111,23 @@ def test_parameters_that_need_gradients_do_no_harm(model):
     expected = eager(sglang_decode, model, x, pool, *indices)
     model.A_log = torch.nn.Parameter(model.A_log)
     assert_all_same(eager(sglang_decode, model, x, pool, *indices), expected)
+
+
+@pytest.mark.parametrize("library", [fla, flash_qla], ids=["fla", "flash_qla"])
+def test_training_adapters_pass_gradients(model, library):
+    x = model.tokens(70).map(torch.Tensor.requires_grad_)
+    o, _ = library.chunk_gated_delta_rule(*x, use_qk_l2norm_in_kernel=True)
+    assert_all_same(torch.autograd.grad(o, x, x.v), torch.autograd.grad(ours(x)[0], x, x.v))
+
+
+@pytest.mark.parametrize(
+    "function", [fla.fused_recurrent_gated_delta_rule, sglang.chunk_gated_delta_rule, vllm.chunk_gated_delta_rule]
+)
+def test_a_missing_backward_raises(model, function):
+    x = model.tokens(3).map(torch.Tensor.requires_grad_)
+    o, *_ = function(**x._asdict(), use_qk_l2norm_in_kernel=True)
+    with pytest.raises(NotImplementedError, match="no backward"):
+        o.sum().backward()
 
 
 @pytest.mark.parametrize("name", ["gated_delta_rule_pooled", "gated_delta_rule_recurrent"])

@@ -47,7 +47,7 @@ def _unfold(name: str, x: Tensor, v: Tensor, shape: tuple[int, ...]) -> Tensor:
         return x
     if x.shape not in _foldings(shape):
         raise ValueError(f"{name} has shape {list(x.shape)}; it must be {list(shape)}, or that with axes folded")
-    return x.reshape(shape)
+    return x.view(*shape)  # splitting axes never needs a copy
 
 
 def _foldings(shape: tuple[int, ...]) -> list[tuple[int, ...]]:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -20,6 +20,16 @@ class Tiles(NamedTuple):
     sequence: Tensor
     tile: Tensor  # the entry is for the state before this tile
     lengths: Tensor  # [N]
+
+
+class _NoBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, out: Tensor, *inputs: Tensor | None) -> Tensor:
+        return out.detach()
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> NoReturn:
+        raise NotImplementedError("this call has no backward; train with isodelta.gated_delta_rule")
 
 
 class Batch:
@@ -144,14 +154,24 @@ class Batch:
         tensors = (out, initial, final, initial_slots, final_slots, snapshots, snapshot_slots, accepted, parents)
         self._run(_recur, _recur_op, tensors, (first_slot, round_beta))
 
+    def guarded(self, out: Tensor) -> Tensor:
+        """`out`, such that a backward through it raises and does not quietly lose the gradient."""
+        inputs = (self.q, self.k, self.v, self.g, self.beta, self.gates.A_log, self.gates.dt_bias)
+        if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs):
+            return _NoBackward.apply(out, *inputs)
+        return out
+
     def _run(
         self, direct: Callable[..., None], op: Callable[..., None], own: tuple[Any, ...], options: tuple[Any, ...]
     ) -> None:
         gates = self.gates
         tensors = (self.q, self.k, self.v, self.g, self.beta, self.cu_seqlens, gates.A_log, gates.dt_bias)
         shared = (gates.lower_bound, gates.beta_scale, gates.linear, self.scale, self.normalize, self.v_first)
-        with torch.no_grad():
-            (op if library.needs_dispatch(*tensors, *own) else direct)(*tensors, *shared, *own, *options)
+        if library.needs_dispatch(*tensors, *own):
+            with torch.no_grad():
+                op(*tensors, *shared, *own, *options)
+        else:
+            direct(*tensors, *shared, *own, *options)
 
 
 _SHARED = (
@@ -166,7 +186,9 @@ def _unpack(arguments: tuple[Any, ...]) -> tuple[tuple[Any, ...], Tensor | None,
     q, k, v, g, beta, cu_seqlens, A_log, dt_bias, lower_bound, beta_scale, linear, *rest = arguments
     scale, normalize, v_first, out, initial, final, initial_slots, final_slots, kept, *rest = rest
     if v_first:
-        initial, final, kept = (x if x is None else x.mT for x in (initial, final, kept))
+        first = initial if initial is None else initial.mT
+        initial, final = first, first if final is initial else final if final is None else final.mT
+        kept = kept if kept is None else kept.mT
     gates = GateForm(A_log, dt_bias, lower_bound, beta_scale, linear)
     fields = (q, k, v, g, beta, out, scale, normalize, gates, cu_seqlens, initial, final, initial_slots, final_slots)
     return fields, kept, rest

@@ -117,7 +117,7 @@ def fused_recurrent_gated_delta_rule(
     batch = Batch(q, k, v, g, beta, gates, *options, v_first=v_first, per_channel=gk is not None)
     o, final = batch.output("o", None), _options.fresh_final(batch, initial_state, output_final_state)
     batch.recur(o, initial_state, final)
-    return o, final
+    return batch.guarded(o), final
 
 
 def gate_form(fused: bool, A_log: Tensor | None, dt_bias: Tensor | None, sigmoid: bool, doubled: bool) -> GateForm:

@@ -64,7 +64,7 @@ def chunk_gated_delta_rule(
             tracked &= (slots >= 0) & (slots < initial_state.shape[0])
         states = h[(firsts + track_chunk_idx).clamp(0, h.shape[0] - 1)]
         track_state.copy_(torch.where(tracked.view(-1, 1, 1, 1), states, track_state))
-    return o, None, h.to(k.dtype).unflatten(0, (v.shape[0], chunks))
+    return batch.guarded(o), None, h.to(k.dtype).unflatten(0, (v.shape[0], chunks))
 
 
 def _check_mapped_output(batch: Batch, out: Tensor, rows: Tensor) -> None:

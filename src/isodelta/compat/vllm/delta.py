@@ -45,7 +45,7 @@ def chunk_gated_delta_rule(
         wanted = torch.where((checkpoint_offsets > 0) & (checkpoint_offsets < lengths), checkpoint_offsets, -1)
         rows = torch.where(tile * TILE == wanted[sequence], sequence, -1)
     batch.prefill(o, initial_state, final, checkpoints=checkpoint_state, checkpoint_rows=rows)
-    return o, final
+    return batch.guarded(o), final
 
 
 def _front(buffer: Tensor, v: Tensor) -> Tensor:

@@ -60,7 +60,7 @@ def _gates(steps: Steps, g: Tensor, beta: Tensor) -> tuple[Tensor, Tensor]:
     form = steps.gates
     A_log, dt_bias = (x if x is None else x.reshape(g.shape[1], -1) for x in (form.A_log, form.dt_bias))
     g = g if g.ndim == 3 else g[:, :, None]
-    both = cpu._gates(g, beta[:, :, None].expand_as(g), dataclasses.replace(form, A_log=A_log, dt_bias=dt_bias))
+    both = cpu.gate_values(g, beta[:, :, None].expand_as(g), dataclasses.replace(form, A_log=A_log, dt_bias=dt_bias))
     strength = both[:, :, :1, 1].float()
     return both[..., 0].contiguous().exp().float(), strength.to(beta.dtype).float() if steps.round_beta else strength
 

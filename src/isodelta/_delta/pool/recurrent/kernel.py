@@ -71,6 +71,12 @@ def _tile(states: tl.tensor, head: tl.tensor, rows: tl.tensor, columns: tl.tenso
     return states + head * STRIDES[0] + rows.to(tl.int64) * STRIDES[2] + columns.to(tl.int64) * STRIDES[1]
 
 
+@triton.jit
+def _keep(pointers: tl.tensor, state: tl.tensor, mask: tl.tensor) -> None:
+    """Streams past the cache: a whole model runs before this state is read again."""
+    tl.store(pointers, state, mask, cache_modifier=".cs")
+
+
 # fmt: off
 @triton.jit(
     do_not_specialize=[
@@ -81,22 +87,23 @@ def _tile(states: tl.tensor, head: tl.tensor, rows: tl.tensor, columns: tl.tenso
     ]
 )
 def _recur(
-    q: tl.tensor, q_b: int, q_t: int, q_h: int,
-    k: tl.tensor, k_b: int, k_t: int, k_h: int,
-    v: tl.tensor, v_b: int, v_t: int, v_h: int,
-    g: tl.tensor, g_b: int, g_t: int, g_h: int,
-    beta: tl.tensor, beta_b: int, beta_t: int, beta_h: int,
-    out: tl.tensor, out_b: int, out_t: int, out_h: int,
+    q: tl.tensor, q_b: tl.int64, q_t: tl.int64, q_h: tl.int64,
+    k: tl.tensor, k_b: tl.int64, k_t: tl.int64, k_h: tl.int64,
+    v: tl.tensor, v_b: tl.int64, v_t: tl.int64, v_h: tl.int64,
+    g: tl.tensor, g_b: tl.int64, g_t: tl.int64, g_h: tl.int64,
+    beta: tl.tensor, beta_b: tl.int64, beta_t: tl.int64, beta_h: tl.int64,
+    out: tl.tensor, out_b: tl.int64, out_t: tl.int64, out_h: tl.int64,
     A_log: tl.tensor | None, dt_bias: tl.tensor | None, lower_bound: float | None, beta_scale: float | None,
     scale: float, tokens: int, sequences: int, capacity: int, cu_seqlens: tl.tensor | None,
-    initial: tl.tensor | None, initial_count: int, initial_n: int, INITIAL: tl.constexpr,
-    final: tl.tensor | None, final_count: int, final_n: int, FINAL: tl.constexpr,
-    snapshots: tl.tensor | None, snapshot_count: int, snapshots_n: int, SNAPSHOTS: tl.constexpr, snapshots_t: int,
-    initial_slots: tl.tensor | None, initial_slots_n: int, initial_slots_t: int,
-    snapshot_slots: tl.tensor | None, snapshot_slots_n: int, snapshot_slots_t: int,
-    parents: tl.tensor | None, parents_n: int, parents_t: int,
-    final_slots: tl.tensor | None, final_slots_n: int,
-    accepted: tl.tensor | None, accepted_n: int, accepted_max: int,
+    initial: tl.tensor | None, initial_count: int, initial_n: tl.int64, INITIAL: tl.constexpr,
+    final: tl.tensor | None, final_count: int, final_n: tl.int64, FINAL: tl.constexpr,
+    snapshots: tl.tensor | None, snapshot_count: int, snapshots_n: tl.int64, SNAPSHOTS: tl.constexpr,
+    snapshots_t: tl.int64,
+    initial_slots: tl.tensor | None, initial_slots_n: tl.int64, initial_slots_t: tl.int64,
+    snapshot_slots: tl.tensor | None, snapshot_slots_n: tl.int64, snapshot_slots_t: tl.int64,
+    parents: tl.tensor | None, parents_n: tl.int64, parents_t: tl.int64,
+    final_slots: tl.tensor | None, final_slots_n: tl.int64,
+    accepted: tl.tensor | None, accepted_n: tl.int64, accepted_max: int,
     HV: tl.constexpr, GROUP: tl.constexpr, K: tl.constexpr, V: tl.constexpr, BITS: tl.constexpr, BV: tl.constexpr,
     COPIES: tl.constexpr, NORMALIZE: tl.constexpr, PER_CHANNEL: tl.constexpr, ROUND_BETA: tl.constexpr,
     FIRST_SLOT: tl.constexpr, SLOT_PER_TOKEN: tl.constexpr, OVERLAP: tl.constexpr,
@@ -146,7 +153,8 @@ def _recur(
     if initial is not None:
         fault |= source >= initial_count
         pointers = _tile(initial + source * initial_n, head, rows, columns, INITIAL)
-        state = tl.load(pointers, in_v & in_k & (source >= 0) & (source < initial_count), 0.0)
+        inside = (source >= 0) & (source < initial_count)
+        state = tl.load(pointers, in_v & in_k & inside, 0.0, eviction_policy="evict_first")
     else:
         state = tl.zeros((BV, BK), tl.float32)
 
@@ -225,12 +233,12 @@ def _recur(
             if SLOT_PER_TOKEN:
                 place = n * snapshot_slots_n + t * snapshot_slots_t
                 slot = _slot(snapshot_slots, place, row * tokens + start + t, FIRST_SLOT)
-                tl.store(snapshots + slot * snapshots_n, state, in_v & in_k & (slot >= 0))
+                _keep(snapshots + slot * snapshots_n, state, in_v & in_k & (slot >= 0))
             else:
-                slot = kept * snapshots_n + tl.cast(t, tl.int64) * snapshots_t
-                tl.store(snapshots + slot, state, in_v & in_k & (kept >= 0))
+                slot = kept * snapshots_n + t * snapshots_t
+                _keep(snapshots + slot, state, in_v & in_k & (kept >= 0))
     if final is not None:
-        tl.store(_tile(final + target * final_n, head, rows, columns, FINAL), state, in_v & in_k & (target >= 0))
+        _keep(_tile(final + target * final_n, head, rows, columns, FINAL), state, in_v & in_k & (target >= 0))
 
 
 _launch = Launcher(_recur)
