@@ -215,7 +215,7 @@ def _keep_checkpoints(call: Call, sequences: list[Sequence], states: Tensor, pos
 # The arithmetic.
 
 
-def _gates(g: Tensor, beta: Tensor, form: GateForm) -> Tensor:
+def gate_values(g: Tensor, beta: Tensor, form: GateForm) -> Tensor:
     """The log decay and the strength, stacked on a last axis, in float64."""
     g, beta = g.double(), beta.double()
     if form.A_log is not None:
@@ -233,7 +233,7 @@ def _gates(g: Tensor, beta: Tensor, form: GateForm) -> Tensor:
 
 
 def _decay(log: Tensor) -> Tensor:
-    return F.threshold_(log.float().clamp_(_NEGLIGIBLE - 1, 0).exp_(), math.exp(_NEGLIGIBLE), 0.0)
+    return torch.threshold_(log.float().clamp_(_NEGLIGIBLE - 1, 0).exp_(), math.exp(_NEGLIGIBLE), 0.0)
 
 
 def product(a: Tensor, b: Tensor, into: Tensor | None = None, sign: int = 1) -> Tensor:
@@ -246,7 +246,7 @@ def product(a: Tensor, b: Tensor, into: Tensor | None = None, sign: int = 1) -> 
 
 def measure(call: Call, window: Window) -> Terms:
     q, k = window.load(call.q).flatten(0, 2), window.load(call.k).flatten(0, 2)
-    gates = _gates(call.g[window.index], call.beta[window.index], call.gates)
+    gates = gate_values(call.g[window.index], call.beta[window.index], call.gates)
     g, beta = window.cut(gates, 2, torch.float64).view(k.shape[0], -1, CHUNK, 2).split_with_sizes((1, 1), 3)
     total, beta = g.cumsum(2), beta.float()
     q_length = k_length = None

@@ -38,7 +38,7 @@ def backward(call: Call, grads: Grads) -> None:
     _sweeps(
         (call.sequences * v_heads * triton.cdiv(value_dim, chain.block_v), 2, 1),
         *(*common, matrices, sequence_table, *ends, grads.initial, *numbers),
-        *(key_dim, value_dim, sizes.block_k, chain.block_v, sizes.precision, chain.stages),
+        *(key_dim, value_dim, chain.block_v, chain.stages),
         num_warps=chain.warps,
         num_stages=1,
     )
@@ -47,7 +47,7 @@ def backward(call: Call, grads: Grads) -> None:
     _gradients(
         (len(tile_table) * v_heads, 1, 1),
         *(*common, extras, tile_table, *parts, grads.g, grads.beta, *numbers),
-        *(key_dim, value_dim, *sizes.gradient_blocks, sizes.precision),
+        *(key_dim, value_dim, *sizes.gradient_blocks),
         num_warps=sizes.gradient_warps,
         num_stages=sizes.gradient_stages,
     )

@@ -26,35 +26,50 @@ def step(
     scales: tl.tensor,
     tokens: tl.tensor,
     K: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-    PRECISION: tl.constexpr,
 ) -> tuple[tl.tuple, tl.tensor]:
     """The next state and O^T."""
     dtype: tl.constexpr = values.dtype
     decay = tiles.load_decay(scales, tokens)
-    keys, sk, sq = (), None, None
+    keys: tl.tuple = ()
+    sk, sq = None, None
     for part in tl.static_range(len(state)):
-        keys += (tiles.load_rows(k, k_stride, tokens, tiles.channels(part, K, BLOCK_K), K),)
-        queries = tiles.load_rows(q, q_stride, tokens, tiles.channels(part, K, BLOCK_K), K)
-        sk = product(state[part], tl.trans(keys[part]), sk, PRECISION)
-        sq = product(state[part], tl.trans(queries), sq, PRECISION)
+        keys += (tiles.load_rows(k, k_stride, tokens, tiles.channels(part, K), K),)
+        queries = tiles.load_rows(q, q_stride, tokens, tiles.channels(part, K), K)
+        sk = product(state[part], tl.trans(keys[part]), sk)
+        sq = product(state[part], tl.trans(queries), sq)
     key_scale, query_scale = tiles.load_pair(scales + tiles.READ_SCALES, tokens)
     residual = tiles.add_transposed(sk * key_scale[None, :], values).to(dtype)
 
     sq *= query_scale[None, :]
-    output = product(residual, tl.trans(tiles.load_triangle(matrices, tokens, 1)), sq, PRECISION)
-    written = product(residual, tl.trans(tiles.load_triangle(matrices, tokens, 0)), None, PRECISION).to(dtype)
+    output = product(residual, tl.trans(tiles.load_triangle(matrices, tokens, 1)), sq)
+    written = product(residual, tl.trans(tiles.load_triangle(matrices, tokens, 0)), None).to(dtype)
     if dtype == tl.float16:
         output_scale, power = tiles.load_pair(scales + tiles.OTHER_SCALES, tokens)
         output *= output_scale[None, :]
 
-    advanced = ()
+    advanced: tl.tuple = ()
     for part in tl.static_range(len(state)):
         writers = keys[part]
         if dtype == tl.float16:
             writers *= power.to(dtype)[:, None]
-        advanced += (product(written, writers, state[part] * decay, PRECISION),)
+        advanced += (product(written, writers, state[part] * decay),)
     return advanced, output
+
+
+@triton.jit
+def _checkpoint(
+    pool: tl.tensor,
+    layout: tl.tuple,
+    entry: tl.tensor,
+    due: tl.tensor,
+    value: tl.tensor,
+    state: tl.tuple,
+    K: tl.constexpr,
+    V: tl.constexpr,
+) -> None:
+    """`layout` is the pool's number of rows, then the strides of its rows, keys and values."""
+    row = tl.load(entry, due, -1).to(tl.int64)
+    states.store(pool + row * layout[1], (layout[2], layout[3]), (row >= 0) & (row < layout[0]), value, state, K, V)
 
 
 @triton.jit(do_not_specialize=range(11, 32))
@@ -70,8 +85,8 @@ def chain(
     initial: tl.tensor | None,
     final: tl.tensor | None,
     checkpoints: tl.tensor | None,
-    checkpoint_rows: tl.tensor | None,
-    checkpoint_rows_stride: tl.int64,
+    entries: tl.tensor | None,
+    entry_stride: tl.int64,
     checkpoint_count: tl.int64,
     q_row: tl.int64,
     q_token: tl.int32,
@@ -93,24 +108,25 @@ def chain(
     last_window: tl.int32,
     initial_slot: tl.int64,
     initial_head: tl.int64,
-    initial_key: int,
-    initial_value: int,
+    initial_key: tl.tensor,
+    initial_value: tl.tensor,
     final_slot: tl.int64,
     final_head: tl.int64,
-    final_key: int,
-    final_value: int,
+    final_key: tl.tensor,
+    final_value: tl.tensor,
     checkpoint_slot: tl.int64,
     checkpoint_head: tl.int64,
-    checkpoint_key: int,
-    checkpoint_value: int,
+    checkpoint_key: tl.tensor,
+    checkpoint_value: tl.tensor,
     K: tl.constexpr,
     V: tl.constexpr,
-    BLOCK_K: tl.constexpr,
     BLOCK_V: tl.constexpr,
-    PRECISION: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    """Takes the tiles that begin in the window. The one sequence that goes on past it leaves its state in `carry`."""
+    """Takes the tiles that begin in the window. The one sequence that goes on past it leaves its state in `carry`.
+
+    The strides inside states are left to Triton's specialisation, which finds the one that is 1.
+    """
     n, head, value = states.share(tl.program_id(0), v_heads, V, BLOCK_V)
     row, start, size, source, target, task = plan.load_sequence(sequences, n)
     first = row * length + start
@@ -137,32 +153,22 @@ def chain(
         tiles.store_transposed(out + tiles.aligned(done * out_token, V), out_token, size - done, value, filler, V)
     end = tl.where(computed, end, begin)
 
-    state = states.constant(filler, K, BLOCK_K, BLOCK_V)
+    state = states.constant(filler, K, BLOCK_V)
     if initial is not None:
         at = initial + source * initial_slot + head * initial_head
-        state = states.load(at, (initial_key, initial_value), computed & (window == opens), value, state, K, V, BLOCK_K)
+        state = states.load(at, (initial_key, initial_value), computed & (window == opens), value, state, K, V)
     at = carry + (window % 2 * v_heads + head) * (K * V)
-    state = states.load(at, (1, K), computed & (window > opens), value, state, K, V, BLOCK_K)
+    state = states.load(at, (1, K), computed & (window > opens), value, state, K, V)
     if checkpoints is not None:
         checkpoints += head * checkpoint_head
-        checkpoint_rows += (first // TILE + n) * checkpoint_rows_stride
+        layout = (checkpoint_count, checkpoint_slot, checkpoint_key, checkpoint_value)
+        entries += (first // TILE + n) * entry_stride
 
     for tile in tl.range(begin, end, num_stages=STAGES):
         done = tl.cast(tile, tl.int64) * TILE
         tokens = tl.minimum(size - done, TILE).to(tl.int32)
         if checkpoints is not None:
-            slot = tl.load(checkpoint_rows + tile * checkpoint_rows_stride).to(tl.int64)
-            wanted = (slot >= 0) & (slot < checkpoint_count)
-            states.store(
-                checkpoints + slot * checkpoint_slot,
-                (checkpoint_key, checkpoint_value),
-                wanted,
-                value,
-                state,
-                K,
-                V,
-                BLOCK_K,
-            )
+            _checkpoint(checkpoints, layout, entries + tile * entry_stride, computed, value, state, K, V)
         state, output = step(
             state,
             q + tiles.aligned(done * q_token, K),
@@ -174,27 +180,14 @@ def chain(
             scales + (place + done) * tiles.SCALES,
             tokens,
             K,
-            BLOCK_K,
-            PRECISION,
         )
         tiles.store_transposed(out + tiles.aligned(done * out_token, V), out_token, tokens, value, output, V)
 
     at = carry + ((window + 1) % 2 * v_heads + head) * (K * V)
-    states.store(at, (1, K), computed & (window < closes), value, state, K, V, BLOCK_K)
+    states.store(at, (1, K), computed & (window < closes), value, state, K, V)
     if checkpoints is not None:
         whole = computed & (window == closes) & (size % TILE == 0)
-        slot = tl.load(checkpoint_rows + tile_count * checkpoint_rows_stride, whole, -1).to(tl.int64)
-        wanted = (slot >= 0) & (slot < checkpoint_count)
-        states.store(
-            checkpoints + slot * checkpoint_slot,
-            (checkpoint_key, checkpoint_value),
-            wanted,
-            value,
-            state,
-            K,
-            V,
-            BLOCK_K,
-        )
+        _checkpoint(checkpoints, layout, entries + tile_count * entry_stride, whole, value, state, K, V)
     if final is not None:
         at = final + target * final_slot + head * final_head
-        states.store(at, (final_key, final_value), (target >= 0) & (window == closes), value, state, K, V, BLOCK_K)
+        states.store(at, (final_key, final_value), (target >= 0) & (window == closes), value, state, K, V)

@@ -24,8 +24,6 @@ class Chain:
 
 @dataclass(frozen=True)
 class Config:
-    precision: str  # of products of fp32 operands
-    block_k: int
     prepare_options: dict[str, int]
     chain: Chain
     sweeps: Chain
@@ -50,7 +48,7 @@ def choose(gpu: Gpu, dtype: torch.dtype, key_dim: int, value_dim: int) -> Config
     block_v = _block(value_dim, 64)
     stage_bytes = TILE * (2 * triton.cdiv(key_dim, 32) * 32 + block_v + 2 * TILE) * dtype.itemsize
     stages = 1 if wide or gpu.amd else max(1, min(3, (gpu.shared_bytes - 2**15) // stage_bytes))
-    chain = Chain(block_v, 4, stages)
+    chain = Chain(_block(value_dim, 32), 8, 1) if wide else Chain(block_v, 4, stages)
     options = {} if wide or gpu.amd else {"maxnreg": 168}
     blocks = (_block(key_dim, 32 if wide else 64), _block(value_dim, 32 if wide else 64))
-    return Config("ieee" if gpu.amd else "tf32x3", _block(key_dim, 64), options, chain, chain, blocks, 4, 1)
+    return Config(options, chain, chain, blocks, 4, 1)

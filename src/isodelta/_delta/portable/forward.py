@@ -40,7 +40,7 @@ def forward(call: Call) -> None:
             *(q, k, v, out, matrices, scales, sequence_table, carry, *pools),
             *(call.checkpoint_rows, _stride(call.checkpoint_rows), _rows(call.checkpoints), *strides),
             *(length, v_heads, v_heads // heads, window, size, windows - 1, *pool_strides),
-            *(key_dim, value_dim, sizes.block_k, schedule.block_v, sizes.precision, schedule.stages),
+            *(key_dim, value_dim, schedule.block_v, schedule.stages),
             num_warps=schedule.warps,
             num_stages=1,
         )
@@ -73,7 +73,7 @@ def run_prepare(
         *(q, k, *results, tile_table, call.g, call.beta, form.A_log, form.dt_bias, *row_strides(q), *row_strides(k)),
         *(*call.g.stride(), *call.beta.stride(), _stride(form.A_log), _stride(form.dt_bias)),
         *(_float(form.lower_bound), _float(form.beta_scale), float(call.scale), int(call.normalize)),
-        *(length, v_heads, v_heads // heads, start, size, form.linear, key_dim, sizes.block_k, sizes.precision),
+        *(length, v_heads, v_heads // heads, start, size, form.linear, key_dim),
         num_stages=1,
         **sizes.prepare_options,
     )

@@ -37,6 +37,17 @@ def _store(
     tl.store(pointers, tile.to(x.dtype.element_ty), mask)
 
 
+@triton.jit
+def _inner(a: tl.tensor, b: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    total = tl.zeros([4096], tl.float32)
+    for first in range(0, SIZE, 4096):
+        at = first + tl.arange(0, 4096)
+        total = tl.fma(
+            tl.load(a + at, at < SIZE, 0.0).to(tl.float32), tl.load(b + at, at < SIZE, 0.0).to(tl.float32), total
+        )
+    return tl.sum(total, 0)
+
+
 @triton.jit(do_not_specialize=range(15, 31))
 def gradients(
     q: tl.tensor,
@@ -74,7 +85,6 @@ def gradients(
     V: tl.constexpr,
     BLOCK_K: tl.constexpr,
     BLOCK_V: tl.constexpr,
-    PRECISION: tl.constexpr,
 ) -> None:
     """Turns `z` into dv. `d_q` and `d_k` have a row for each value head."""
     head = tl.program_id(0) % v_heads
@@ -104,8 +114,8 @@ def gradients(
         value = first + tl.arange(0, BLOCK_V)
         o_part = tiles.load_rows(d_out, out_token, tokens, value, V)
         u_part, z_part = _load(u, v_heads, tokens, value, V), _load(z, v_heads, tokens, value, V)
-        ou, uo = product(o_part, tl.trans(u_part), ou, PRECISION), product(u_part, tl.trans(o_part), uo, PRECISION)
-        zu, uz = product(z_part, tl.trans(u_part), zu, PRECISION), product(u_part, tl.trans(z_part), uz, PRECISION)
+        ou, uo = product(o_part, tl.trans(u_part), ou), product(u_part, tl.trans(o_part), uo)
+        zu, uz = product(z_part, tl.trans(u_part), zu), product(u_part, tl.trans(z_part), uz)
     pull = -strength * k_factor
     mirrored = prepare.decay_between(-total, -total_low, uo, (j >= i) & (j < tokens), dtype) * k_unit[:, None]
     by_queries = (uo * mirrored * q_factor[None, :]).to(dtype)
@@ -114,43 +124,41 @@ def gradients(
     ou *= weight * q_factor[:, None]
     zu = tl.where(i > j, zu * weight, 0.0)
     by_keys = tl.where(i < j, uz, zu * pull[:, None]).to(dtype)
-    qk, kk, _, _ = prepare.grams(q, k, q_token, k_token, tokens, K, BLOCK_K, PRECISION)
+    qk, kk, _, _ = prepare.grams(q, k, q_token, k_token, tokens, K)
     zu *= kk
     d_strength = -k_factor * tl.sum(zu, 1)
     # Gate t scales whatever passes from before t to t or later. Summing just those terms, rather than taking a
     # difference of running sums, keeps the small gradients of strong gates.
-    passing = product(ou * qk + zu * pull[:, None], tl.where(i < j, 1.0, 0.0).to(dtype), None, PRECISION)
+    passing = product(ou * qk + zu * pull[:, None], tl.where(i < j, 1.0, 0.0).to(dtype), None)
     d_decay = tl.sum(tl.where(i >= j, passing, 0.0), 0)
     ou = ou.to(dtype)
 
     # Through the states.
     q_reads, k_reads, writes = tl.zeros([TILE], tl.float32), tl.zeros([TILE], tl.float32), tl.zeros([TILE], tl.float32)
-    through = 0.0
     for first_key in range(0, K, BLOCK_K):
         key = first_key + tl.arange(0, BLOCK_K)
         os, zs = tl.zeros([TILE, BLOCK_K], tl.float32), tl.zeros([TILE, BLOCK_K], tl.float32)
-        us, overlap = os, tl.zeros([BLOCK_V], tl.float32)
+        us = os
         for first in range(0, V, BLOCK_V):
             value = first + tl.arange(0, BLOCK_V)
             at, inside = value[:, None] * K + key[None, :], (value[:, None] < V) & (key[None, :] < K)
             state, d_state = tl.load(kept + entry + at, inside, 0.0), tl.load(d_kept + entry + at, inside, 0.0)
-            os = product(tiles.load_rows(d_out, out_token, tokens, value, V), state, os, PRECISION)
-            zs = product(_load(z, v_heads, tokens, value, V), state, zs, PRECISION)
-            us = product(_load(u, v_heads, tokens, value, V), d_state, us, PRECISION)
-            overlap += tl.sum(state.to(tl.float32) * d_state.to(tl.float32), 1)
-        through += tl.sum(overlap, 0)
+            os = product(tiles.load_rows(d_out, out_token, tokens, value, V), state, os)
+            zs = product(_load(z, v_heads, tokens, value, V), state, zs)
+            us = product(_load(u, v_heads, tokens, value, V), d_state, us)
         queries, keys = tiles.load_rows(q, q_token, tokens, key, K), tiles.load_rows(k, k_token, tokens, key, K)
         q_reads += tl.sum(os * queries, 1)
         k_reads += tl.sum(zs * keys, 1)
         writes += tl.sum(us * keys, 1)
-        _store(d_q + place * K, v_heads, tokens, key, product(ou, keys, os * query_scale[:, None], PRECISION), K)
+        _store(d_q + place * K, v_heads, tokens, key, product(ou, keys, os * query_scale[:, None]), K)
         d_keys = tl.fma(zs, (strength * key_scale)[:, None], us * write_scale[:, None])
-        d_keys = product(by_keys, keys, product(by_queries, queries, d_keys, PRECISION), PRECISION)
+        d_keys = product(by_keys, keys, product(by_queries, queries, d_keys))
         _store(d_k + place * K, v_heads, tokens, key, d_keys, K)
 
     k_reads *= key_scale
     from_state, to_state = q_reads * query_scale + k_reads * strength, writes * write_scale
     d_decay += tl.sum(tl.where(i >= j, from_state[:, None], to_state[:, None]), 0)
+    through = _inner(kept + entry, d_kept + entry, K * V)
     tl.store(d_g + place + token * v_heads, d_decay + through * tiles.load_decay(scales, tokens), token < tokens)
 
     tl.debug_barrier()  # all have read Z

@@ -54,45 +54,38 @@ def _diagonal(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def grams(
-    q: tl.tensor,
-    k: tl.tensor,
-    q_stride: int,
-    k_stride: int,
-    tokens: tl.tensor,
-    K: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-    PRECISION: tl.constexpr,
+    q: tl.tensor, k: tl.tensor, q_stride: int, k_stride: int, tokens: tl.tensor, K: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
     """q k^T, k k^T, |q|^2 and |k|^2. The squares too come from products: the order of `tl.sum` follows the layout."""
     qk, kk, qq = None, None, None
-    for part in tl.static_range((K + BLOCK_K - 1) // BLOCK_K):
-        queries = tiles.load_rows(q, q_stride, tokens, tiles.channels(part, K, BLOCK_K), K)
-        keys = tiles.load_rows(k, k_stride, tokens, tiles.channels(part, K, BLOCK_K), K)
-        qq = product(queries, tl.trans(queries), qq, PRECISION)
-        kk = product(keys, tl.trans(keys), kk, PRECISION)
-        qk = product(queries, tl.trans(keys), qk, PRECISION)
+    for part in tl.static_range((K + tiles.PART - 1) // tiles.PART):
+        queries = tiles.load_rows(q, q_stride, tokens, tiles.channels(part, K), K)
+        keys = tiles.load_rows(k, k_stride, tokens, tiles.channels(part, K), K)
+        qq = product(queries, tl.trans(queries), qq)
+        kk = product(keys, tl.trans(keys), kk)
+        qk = product(queries, tl.trans(keys), qk)
     return qk, kk, _diagonal(qq), _diagonal(kk)
 
 
 @triton.jit
-def _corners(SIZE: tl.constexpr) -> tl.tensor:
-    """The lower left quarter of each diagonal block of 2 SIZE. A thread's elements share few of these comparisons."""
-    i, j = tl.arange(0, TILE)[:, None], tl.arange(0, TILE)[None, :]
-    return tl.where(i // SIZE % 2 == 1, i // SIZE - 1, -1) == j // SIZE
+def _corners(level: int) -> tl.tensor:
+    """The lower left quarter of each diagonal block of 2 << level. In this form it takes few comparisons."""
+    i, j = tl.arange(0, TILE)[:, None] >> level, tl.arange(0, TILE)[None, :] >> level
+    return tl.where(i & 1 == 1, i - 1, -1) == j
 
 
 @triton.jit
-def invert(negated: tl.tensor, operand: tl.constexpr, PRECISION: tl.constexpr) -> tl.tensor:
+def invert(negated: tl.tensor, operand: tl.constexpr) -> tl.tensor:
     """(I - strict_lower(negated))^-1, by doubling: [[A, 0], [B, C]]^-1 = [[A', 0], [-C' B A', C']].
 
     A power series would diverge on near-parallel keys. No row depends on a later one.
     """
     i, j = tl.arange(0, TILE)[:, None], tl.arange(0, TILE)[None, :]
-    x = tl.where(_corners(1), negated, tl.where(i == j, 1.0, 0.0))
+    x = tl.where(_corners(0), negated, tl.where(i == j, 1.0, 0.0))
     negated = negated.to(operand)
-    for level in tl.static_range(1, 6):
-        corners = product(product(x, negated, None, PRECISION), x.to(operand), None, PRECISION)
-        x = tl.where(_corners(2**level), corners, x)
+    for level in tl.range(1, 6, loop_unroll_factor=1 if operand == tl.float32 else 5):
+        corners = product(product(x, negated, None), x.to(operand), None)
+        x = tl.where(_corners(level), corners, x)
     return x
 
 
@@ -139,8 +132,6 @@ def prepare(
     window_size: tl.int64,
     LINEAR: tl.constexpr,
     K: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-    PRECISION: tl.constexpr,
 ) -> None:
     """Takes the tiles that begin in the window. With `extras` it serves the backward, and emits X for `update`."""
     head = tl.program_id(0) % v_heads
@@ -162,7 +153,7 @@ def prepare(
     beta = tl.load(beta + row * beta_row + (start + token) * beta_token + head * beta_head, live)
     q = tiles.first_row(q, (q_row, q_token, q_head), row, start, head // group, K)
     k = tiles.first_row(k, (k_row, k_token, k_head), row, start, head // group, K)
-    qk, kk, q_square, k_square = grams(q, k, q_token, k_token, tokens, K, BLOCK_K, PRECISION)
+    qk, kk, q_square, k_square = grams(q, k, q_token, k_token, tokens, K)
 
     # Gates.
     g = tl.where(live, gates.log_decay(g, a_log, dt_bias, lower_bound, LINEAR), 0.0)
@@ -180,8 +171,8 @@ def prepare(
     # The solve.
     weight = decay_between(total, total_low, kk, token[:, None] >= token[None, :], dtype) * k_unit[None, :]
     scores = (qk * weight * q_unit[:, None]).to(operand)
-    inverse = invert(kk * weight * -(strength * k_kept * k_unit)[:, None], operand, PRECISION)
-    readout = product(scores, inverse.to(operand), None, PRECISION)
+    inverse = invert(kk * weight * -(strength * k_kept * k_unit)[:, None], operand)
+    readout = product(scores, inverse.to(operand), None)
 
     # The scales.
     place += head * (window_size + TILE)

@@ -35,13 +35,12 @@ def load(
     state: tl.tuple,
     K: tl.constexpr,
     V: tl.constexpr,
-    BLOCK_K: tl.constexpr,
 ) -> tl.tuple:
     """Unless `wanted`, this returns `state`."""
     if wanted:
-        loaded = ()
+        loaded: tl.tuple = ()
         for part in tl.static_range(len(state)):
-            pointers, mask = _part(x, strides, value, tiles.channels(part, K, BLOCK_K), K, V)
+            pointers, mask = _part(x, strides, value, tiles.channels(part, K), K, V)
             loaded += (tl.load(pointers, mask, 0.0).to(tl.float32),)
         state = loaded
     return state
@@ -56,17 +55,16 @@ def store(
     state: tl.tuple,
     K: tl.constexpr,
     V: tl.constexpr,
-    BLOCK_K: tl.constexpr,
 ) -> None:
     if wanted:
         for part in tl.static_range(len(state)):
-            pointers, mask = _part(x, strides, value, tiles.channels(part, K, BLOCK_K), K, V)
+            pointers, mask = _part(x, strides, value, tiles.channels(part, K), K, V)
             tl.store(pointers, state[part].to(x.dtype.element_ty), mask)
 
 
 @triton.jit
-def constant(x: tl.tensor, K: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr) -> tl.tuple:
-    state = ()
-    for part in tl.static_range((K + BLOCK_K - 1) // BLOCK_K):
-        state += (tl.full([BLOCK_V, tiles.channels(part, K, BLOCK_K).shape[0]], x, tl.float32),)
+def constant(x: tl.tensor, K: tl.constexpr, BLOCK_V: tl.constexpr) -> tl.tuple:
+    state: tl.tuple = ()
+    for part in tl.static_range((K + tiles.PART - 1) // tiles.PART):
+        state += (tl.full([BLOCK_V, tiles.channels(part, K).shape[0]], x, tl.float32),)
     return state

@@ -18,20 +18,13 @@ from isodelta._delta.portable.tiles import TILE, product
 
 
 @triton.jit
-def _read(
-    state: tl.tuple,
-    k: tl.tensor,
-    stride: int,
-    tokens: tl.tensor,
-    K: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-    PRECISION: tl.constexpr,
-) -> tuple[tl.tensor, tl.tuple]:
+def _read(state: tl.tuple, k: tl.tensor, stride: int, tokens: tl.tensor, K: tl.constexpr) -> tuple[tl.tensor, tl.tuple]:
     """S K^T, and the keys."""
-    keys, total = (), None
+    keys: tl.tuple = ()
+    total = None
     for part in tl.static_range(len(state)):
-        keys += (tiles.load_rows(k, stride, tokens, tiles.channels(part, K, BLOCK_K), K),)
-        total = product(state[part], tl.trans(keys[part]), total, PRECISION)
+        keys += (tiles.load_rows(k, stride, tokens, tiles.channels(part, K), K),)
+        total = product(state[part], tl.trans(keys[part]), total)
     return total, keys
 
 
@@ -52,8 +45,6 @@ def _sweep(
     REWIND: tl.constexpr,
     K: tl.constexpr,
     V: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-    PRECISION: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> tl.tuple:
     """`rows` are V or dO, and `results` U or Z. `strides` are between the tokens of q, k and those two."""
@@ -62,7 +53,7 @@ def _sweep(
         tile = tl.cast(count - 1 - step if REWIND else step, tl.int64)
         done = tile * TILE
         tokens = tl.minimum(size - done, TILE).to(tl.int32)
-        states.store(kept + tile * v_heads * (K * V), (1, K), True, value, state, K, V, BLOCK_K)
+        states.store(kept + tile * v_heads * (K * V), (1, K), True, value, state, K, V)
 
         scales_now, matrices_now = scales + done * tiles.SCALES, matrices + done * tiles.TRIANGLE
         key_scale, query_scale = tiles.load_pair(scales_now + tiles.READ_SCALES, tokens)
@@ -70,26 +61,26 @@ def _sweep(
         decay = tiles.load_decay(scales_now, tokens)
         inverse = tiles.load_triangle(matrices_now, tokens, 0)
         given = tiles.load_rows(rows + tiles.aligned(done * strides[2], V), strides[2], tokens, value, V)
-        read, keys = _read(state, k + tiles.aligned(done * strides[1], K), strides[1], tokens, K, BLOCK_K, PRECISION)
+        read, keys = _read(state, k + tiles.aligned(done * strides[1], K), strides[1], tokens, K)
         if REWIND:
             d_out = tiles.add_transposed(tl.zeros_like(read), given)
-            result = product(read * write_scale[None, :], inverse, None, PRECISION)
-            result = product(d_out, tiles.load_triangle(matrices_now, tokens, 1), result, PRECISION)
+            result = product(read * write_scale[None, :], inverse, None)
+            result = product(d_out, tiles.load_triangle(matrices_now, tokens, 1), result)
             written = result * (strength * key_scale)[None, :]
             d_out *= query_scale[None, :]
         else:
             residual = tiles.add_transposed(read * key_scale[None, :], given)
-            result = product(residual * strength[None, :], tl.trans(inverse), None, PRECISION)
+            result = product(residual * strength[None, :], tl.trans(inverse), None)
             written = result * write_scale[None, :]
         tiles.store_transposed(results + tiles.aligned(done * strides[3], V), strides[3], tokens, value, result, V)
 
-        advanced = ()
+        advanced: tl.tuple = ()
         for part in tl.static_range(len(state)):
-            total = product(written, keys[part], state[part] * decay, PRECISION)
+            total = product(written, keys[part], state[part] * decay)
             if REWIND:
                 at = q + tiles.aligned(done * strides[0], K)
-                queries = tiles.load_rows(at, strides[0], tokens, tiles.channels(part, K, BLOCK_K), K)
-                total = product(d_out, queries, total, PRECISION)
+                queries = tiles.load_rows(at, strides[0], tokens, tiles.channels(part, K), K)
+                total = product(d_out, queries, total)
             advanced += (total,)
         state = advanced
     return state
@@ -129,9 +120,7 @@ def sweeps(
     scratch_rows: tl.int64,
     K: tl.constexpr,
     V: tl.constexpr,
-    BLOCK_K: tl.constexpr,
     BLOCK_V: tl.constexpr,
-    PRECISION: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
     """The tensors that come without strides are contiguous."""
@@ -145,10 +134,10 @@ def sweeps(
     rows, entry = (first * v_heads + head) * V, ((first // TILE + n) * v_heads + head) * (K * V)
     dense = v_heads * (V // tiles.aligned(1, V))
 
-    state = states.constant(tl.where(task == plan.COMPUTE, 0.0, float("nan")), K, BLOCK_K, BLOCK_V)
+    state = states.constant(tl.where(task == plan.COMPUTE, 0.0, float("nan")), K, BLOCK_V)
     if tl.program_id(1) == 0:
         if d_final is not None:
-            state = states.load(d_final + own, (V, 1), task == plan.COMPUTE, value, state, K, V, BLOCK_K)
+            state = states.load(d_final + own, (V, 1), task == plan.COMPUTE, value, state, K, V)
         d_out = tiles.first_row(d_out, (out_row, out_token, out_head), row, start, head, V)
         strides = (q_token, k_token, out_token, dense)
         state = _sweep(
@@ -167,34 +156,15 @@ def sweeps(
             True,
             K,
             V,
-            BLOCK_K,
-            PRECISION,
             STAGES,
         )
         if d_initial is not None:
-            states.store(d_initial + own, (V, 1), True, value, state, K, V, BLOCK_K)
+            states.store(d_initial + own, (V, 1), True, value, state, K, V)
     else:
         if initial is not None:
-            state = states.load(initial + own, (V, 1), True, value, state, K, V, BLOCK_K)
+            state = states.load(initial + own, (V, 1), True, value, state, K, V)
         v = tiles.first_row(v, (v_row, v_token, v_head), row, start, head, V)
         strides = (q_token, k_token, v_token, dense)
         _sweep(
-            state,
-            q,
-            k,
-            v,
-            u + rows,
-            strides,
-            kept + entry,
-            matrices,
-            scales,
-            size,
-            v_heads,
-            value,
-            False,
-            K,
-            V,
-            BLOCK_K,
-            PRECISION,
-            STAGES,
+            state, q, k, v, u + rows, strides, kept + entry, matrices, scales, size, v_heads, value, False, K, V, STAGES
         )

@@ -6,6 +6,7 @@ import triton.language as tl
 from isodelta._delta import call
 
 TILE = tl.constexpr(call.TILE)
+PART = tl.constexpr(64)  # key channels; rows and states are cut into such parts, so that no size wastes much
 
 # Scratch is counted by tokens, so short sequences waste none. For each token and value head it has on average
 # TRIANGLE elements of the two lower-triangular matrices, and SCALES floats.
@@ -17,8 +18,9 @@ READ_SCALES, OTHER_SCALES, DECAY = tl.constexpr(0), tl.constexpr(2), tl.constexp
 
 
 @triton.jit
-def product(a: tl.tensor, b: tl.tensor, into: tl.tensor | None, PRECISION: tl.constexpr) -> tl.tensor:
+def product(a: tl.tensor, b: tl.tensor, into: tl.tensor | None) -> tl.tensor:
     """into + a b, in fp32. `a` is first rounded to the dtype of `b`."""
+    PRECISION: tl.constexpr = "ieee" if tl.target_info.is_hip() else "tf32x3"
     if into is not None and b.dtype == tl.float32:
         # Tensor cores truncate their sums, which would show in fp32 results. The fma keeps Triton from merging this.
         result = tl.fma(tl.dot(a, b, input_precision=PRECISION), 1.0, into)
@@ -39,10 +41,10 @@ def add_transposed(x: tl.tensor, rows: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def channels(PART: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
-    """The channels of one part of a row. Half a block serves for a short last part."""
-    SIZE: tl.constexpr = BLOCK // 2 if WIDTH - PART * BLOCK <= BLOCK // 2 and BLOCK > 16 else BLOCK
-    return PART * BLOCK + tl.arange(0, SIZE)
+def channels(INDEX: tl.constexpr, K: tl.constexpr) -> tl.tensor:
+    """Those of one part."""
+    REST: tl.constexpr = K - INDEX * PART
+    return tl.arange(0, 16 if REST <= 16 else 32 if REST <= 32 else PART) + INDEX * PART
 
 
 @triton.jit
