@@ -39,3 +39,12 @@ def checking(monkeypatch):
 def interpreted(monkeypatch):
     monkeypatch.setattr(recurrent, "uses_kernel", lambda _: True)
     monkeypatch.setattr(checks, "values_wanted", lambda _: os.environ.get("ISODELTA_CHECK") == "1")
+
+    from triton.language import int1
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    def splat(builder, kind, scalar, original=InterpreterBuilder.create_splat):
+        """The interpreter gives a scalar comparison its operands' type, and newer releases refuse that as a mask."""
+        return original(builder, kind, TensorHandle(scalar.data, int1) if scalar.data.dtype == bool else scalar)
+
+    monkeypatch.setattr(InterpreterBuilder, "create_splat", splat)
