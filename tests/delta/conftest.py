@@ -59,5 +59,5 @@ def interpreted(monkeypatch):
     from isodelta._delta.portable import config
 
     monkeypatch.setattr(ops, "choose_path", lambda *_: "portable")
-    monkeypatch.setattr(config, "gpu_of", lambda _: config.Gpu(amd=False, shared_bytes=2**17))
+    monkeypatch.setattr(config, "gpu_of", lambda _: config.Gpu(8, 2**17, 100))
     monkeypatch.setattr(checks, "values_wanted", lambda _: os.environ.get("ISODELTA_CHECK") == "1")

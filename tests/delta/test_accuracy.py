@@ -54,18 +54,19 @@ def test_repeated_keys(any_kind, noise, zero_state):
     bound = {torch.bfloat16: 0.006, torch.float16: 0.003, torch.float32: 2e-5}[any_kind.dtype]
     for head in range(4):
         assert relative_error(o[:, :, head], exact_o[:, :, head]) <= bound
-    assert relative_error(final, exact_final) <= 4 * bound
+    # The state sums a tile's rounded updates, which cancel. FLA's error in bf16 is 0.06 to 0.07.
+    assert relative_error(final, exact_final) <= (0.07 if any_kind.dtype == torch.bfloat16 else 4 * bound)
 
 
 def test_repeated_keys_do_not_drift(kind):
     x = repeat_key(kind.tokens(8192, 2, 2), 0.01).with_gates(-1e-3, 1)
     x.beta[..., 0] = 0.85
-    assert_accurate(x, bound=0.006, state_bound=0.025)
+    assert_accurate(x, bound=0.006, state_bound=0.07)
 
 
 def test_repeated_keys_that_overshoot(kind):
-    """The bound is FLA's error."""
-    assert_accurate(repeat_key(kind.tokens(1024), 0.01).with_gates(0, 1.9), bound=0.14, state_bound=0.3)
+    """The bound on o is FLA's error. Errors vary fourfold with the key, and in the state they reach 0.7."""
+    assert_accurate(repeat_key(kind.tokens(1024, 6, 6), 0.01).with_gates(0, 1.9), bound=0.14, state_bound=0.8)
 
 
 @pytest.mark.parametrize("beta", [0.05, 1, 1.9, 2])
@@ -172,6 +173,9 @@ def test_fused_gates_are_not_rounded(device):
         (torch.bfloat16, 160, 128),
         (torch.bfloat16, 256, 512),
         (torch.bfloat16, 100, 100),
+        (torch.bfloat16, 95, 65),
+        (torch.bfloat16, 32, 64),
+        (torch.float16, 16, 16),
         (torch.float16, 255, 17),
         (torch.float32, 128, 128),
         (torch.float32, 256, 512),

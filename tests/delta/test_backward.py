@@ -39,7 +39,9 @@ def assert_accurate(x, offsets, state, slack=1.0, **options):
     errors = {
         name: relative_error(*pair) for name, *pair in zip(NAMES, *both(x, offsets, state, **options), strict=False)
     }
-    assert all(error <= slack * TOLERANCE[x.v.dtype] for error in errors.values()), errors
+    # Without decay dg is a long sum of either sign. FLA's error in bf16 is then 0.025.
+    bounds = dict.fromkeys(errors, slack * TOLERANCE[x.v.dtype]) | {"g": max(slack, 3) * TOLERANCE[x.v.dtype]}
+    assert all(errors[name] <= bounds[name] for name in errors), str(errors)
 
 
 def test_random_input(any_kind):
@@ -62,7 +64,7 @@ def test_repeated_keys(any_kind, noise):
     x = any_kind.tokens(300).with_gates(0, 1)
     x = x._replace(k=(x.k[:, :1] + noise * torch.randn_like(x.k, dtype=torch.float32)).to(x.k.dtype))
     x.beta[..., :2], x.g[..., ::2] = 0.85, -1e-3
-    assert_accurate(x, None, any_kind.states(1), slack=10)
+    assert_accurate(x, None, any_kind.states(1), slack=25)  # in bf16, FLA's error in dbeta
 
 
 def test_any_norm(any_kind):
@@ -113,6 +115,8 @@ def test_gate_gradients_under_strong_decay(kind):
         (torch.bfloat16, 100, 100),
         (torch.bfloat16, 256, 512),
         (torch.bfloat16, 32, 16),
+        (torch.bfloat16, 95, 65),
+        (torch.bfloat16, 160, 128),
         (torch.float32, 128, 128),
         (torch.float32, 3, 1),
     ],

@@ -2,20 +2,27 @@
 
 import importlib.util
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import torch
-from delta.cases import Kind, assert_same_results
+from delta.cases import Kind, assert_as_alone, assert_same_results, offsets_of, run
 
 from isodelta._delta.call import Call, GateForm
 from isodelta._delta.grads import Grads
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
 
-SHARED_BYTES = {"sm_80": 166_912, "sm_86": 101_376, "sm_90": 232_448, "sm_100": 232_448, "gfx942": 65_536}
+GPUS = {  # generation and shared memory
+    "sm_80": (8, 166_912),
+    "sm_86": (8, 101_376),
+    "sm_90": (9, 232_448),
+    "sm_100": (10, 232_448),
+    "gfx942": (None, 65_536),
+}
 # The interpreter takes a second for a few tiles, so these are the tests that show most for their size.
 INTERPRETED_TESTS = [
     "test_accuracy.py::test_any_norm[fp16_80x72-cpu-mixed]",
@@ -57,6 +64,14 @@ def test_windows_do_not_change_bits(gpu_kind, offsets, tiles, monkeypatch):
     assert_same_results(results(), expected)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("size", [(256, 512), (160, 264)], ids=str)
+def test_wide_blocks_do_not_change_bits(size):
+    kind, offsets = Kind(torch.device("cuda", 0), torch.bfloat16, *size), offsets_of([200, 1, 64, 70] * 4)
+    x, state = kind.tokens(offsets[-1]), kind.states(16)
+    assert_as_alone(x, offsets, state, run(x, offsets, state))
+
+
 def test_in_the_interpreter():
     command = [sys.executable, "-m", "pytest", "-q", *INTERPRETED_TESTS]
     environment = os.environ | {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
@@ -65,30 +80,39 @@ def test_in_the_interpreter():
 
 
 @pytest.mark.parametrize(
-    ("target", "dtype", "key_dim", "value_dim"),
+    ("target", "dtype", "key_dim", "value_dim", "with_backward"),
     [
-        *((target, torch.bfloat16, 256, 512) for target in SHARED_BYTES),
-        *((target, torch.float32, 128, 128) for target in ("sm_86", "gfx942")),
-        ("sm_80", torch.bfloat16, 128, 128),
-        ("sm_86", torch.bfloat16, 64, 64),
-        ("sm_90", torch.float16, 7, 9),
+        ("sm_80", torch.bfloat16, 128, 128, True),
+        ("sm_80", torch.float16, 256, 512, False),
+        ("sm_86", torch.bfloat16, 256, 512, True),
+        ("sm_86", torch.float32, 256, 512, False),
+        ("sm_90", torch.bfloat16, 96, 24, True),
+        ("sm_90", torch.bfloat16, 256, 512, False),
+        ("sm_90", torch.float16, 7, 64, False),
+        ("sm_100", torch.bfloat16, 128, 128, True),
+        ("gfx942", torch.bfloat16, 256, 512, True),
+        ("gfx942", torch.float32, 256, 512, False),
     ],
     ids=str,
 )
-def test_compiles_and_fits_in_shared_memory(target, dtype, key_dim, value_dim, monkeypatch):
+def test_compiles_and_fits_in_shared_memory(target, dtype, key_dim, value_dim, with_backward, monkeypatch):
     from offline import compiling_for
 
     from isodelta._delta.portable import backward, config, forward
 
-    monkeypatch.setattr(config, "gpu_of", lambda _: config.Gpu(target.startswith("gfx"), SHARED_BYTES[target]))
+    gpu = config.Gpu(*GPUS[target], processors=1)
+    monkeypatch.setattr(config, "gpu_of", lambda _: gpu)
     kind = Kind(torch.device("cpu"), dtype, key_dim, value_dim)
     x, gates = kind.tokens(100), GateForm(torch.ones(4), torch.ones(4), None, 1.0)
     call = full_call(kind, x, [0, 30, 100], gates)
     with compiling_for(target) as kernels:
         forward.forward(call)
-        backward.backward(
-            Call(*x, x.v, 0.1, True, gates, call.cu_seqlens, call.initial, call.final), Grads(*x, call.final)
-        )
-    shared = {kernel.name: kernel.metadata.shared for kernel in kernels}
-    assert set(shared) == {"plan", "prepare", "chain", "sweeps", "gradients", "finish", "fill"}
-    assert max(shared.values()) <= SHARED_BYTES[target], shared
+        if with_backward:
+            states = (call.cu_seqlens, call.initial, call.final)
+            backward.backward(Call(*x, x.v, 0.1, True, gates, *states), Grads(*x, call.final))
+    names = {"plan", "prepare", "chain"} | ({"sweeps", "gradients", "finish", "fill"} if with_backward else set())
+    assert {kernel.name for kernel in kernels} == names
+    for kernel in kernels:
+        assert kernel.metadata.shared <= gpu.shared_bytes, kernel.name
+        if "warp_group_dot" in kernel.asm["ttgir"]:
+            assert set(re.findall(r"swizzlingByteWidth = (\d+)", kernel.asm["ttgir"])) == {"128"}, kernel.name

@@ -22,34 +22,35 @@ def backward(call: Call, grads: Grads) -> None:
     _, _, v_heads, value_dim = call.v.shape
     if batch == 0:
         return
-    sizes = config.choose(config.gpu_of(call.q.device), call.q.dtype, key_dim, value_dim)
     q, k, v, _ = rows = [forward.readable(x) for x in (call.q, call.k, call.v, call.out)]
     sequence_table, tile_table = forward.make_plan(call)
     matrices, scales = forward.make_scratch(call, batch * length)
     extras = torch.empty_like(scales)
-    forward.run_prepare(call, q, k, (matrices, scales, extras), tile_table, 0, batch * length, sizes)
+    forward.run_prepare(call, q, k, (matrices, scales, extras), tile_table, 0, batch * length)
 
-    kept, d_kept = q.new_empty(2, len(tile_table), v_heads, value_dim, key_dim)
+    kept, d_kept = (q.new_empty(len(tile_table), v_heads, value_dim, key_dim) for _ in range(2))
     common = (*rows, v.new_empty(v.shape), grads.v, kept, d_kept, scales)
     strides = [stride for x in rows for stride in forward.row_strides(x)]
     numbers = (*strides, length, v_heads, v_heads // heads, scales.shape[1])
     ends = (None if x is None else x.float().contiguous() for x in (call.initial, call.final))
-    chain = sizes.sweeps
+    gpu = config.gpu_of(q.device)
+    blocks = config.serial(gpu, q.dtype, key_dim, value_dim)
     _sweeps(
-        (call.sequences * v_heads * triton.cdiv(value_dim, chain.block_v), 2, 1),
+        (call.sequences * v_heads * triton.cdiv(value_dim, blocks.width), 2, 1),
         *(*common, matrices, sequence_table, *ends, grads.initial, *numbers),
-        *(key_dim, value_dim, chain.block_v, chain.stages),
-        num_warps=chain.warps,
+        *(key_dim, value_dim, blocks.width, blocks.stages),
+        num_warps=blocks.warps,
         num_stages=1,
     )
 
     parts = grads[:2] if heads == v_heads else [q.new_empty(batch, length, v_heads, key_dim) for _ in range(2)]
+    blocks = config.gradients(gpu, q.dtype)
     _gradients(
         (len(tile_table) * v_heads, 1, 1),
         *(*common, extras, tile_table, *parts, grads.g, grads.beta, *numbers),
-        *(key_dim, value_dim, *sizes.gradient_blocks),
-        num_warps=sizes.gradient_warps,
-        num_stages=sizes.gradient_stages,
+        *(key_dim, value_dim, blocks.width),
+        num_warps=blocks.warps,
+        num_stages=blocks.stages,
     )
 
     if call.normalize or heads != v_heads:

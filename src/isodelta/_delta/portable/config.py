@@ -1,4 +1,7 @@
-"""Block sizes. Those that affect the bits depend on the device, the dtype and the head sizes alone."""
+"""How the kernels are cut into blocks.
+
+On Hopper, no operand of a `wgmma` may be narrower than 128 bytes: see `tiles.channels`.
+"""
 
 import functools
 from dataclasses import dataclass
@@ -11,44 +14,54 @@ from isodelta._delta.call import TILE
 
 @dataclass(frozen=True)
 class Gpu:
-    amd: bool
+    generation: int | None  # NVIDIA's major compute capability, or None for AMD
     shared_bytes: int  # the most that one block may use
+    processors: int
 
 
 @dataclass(frozen=True)
-class Chain:
-    block_v: int
+class Blocks:
+    width: int  # value channels at a time
     warps: int
     stages: int
 
 
-@dataclass(frozen=True)
-class Config:
-    prepare_options: dict[str, int]
-    chain: Chain
-    sweeps: Chain
-    gradient_blocks: tuple[int, int]
-    gradient_warps: int
-    gradient_stages: int
-
-
 @functools.cache
 def gpu_of(device: torch.device) -> Gpu:
-    properties = triton.runtime.driver.active.utils.get_device_properties(device.index)
-    return Gpu(torch.version.hip is not None, properties["max_shared_mem"])
+    properties = torch.cuda.get_device_properties(device)
+    shared_bytes = triton.runtime.driver.active.utils.get_device_properties(device.index)["max_shared_mem"]
+    return Gpu(None if torch.version.hip else properties.major, shared_bytes, properties.multi_processor_count)
 
 
-def _block(size: int, most: int) -> int:
-    return min(most, max(16, triton.next_power_of_2(size)))
+def prepare(gpu: Gpu, dtype: torch.dtype) -> dict[str, int]:
+    """The compiler's options. Three blocks on an SM hide each other's waits, which is worth a few spills."""
+    return {"num_stages": 1} | ({"maxnreg": 168} if gpu.generation and dtype != torch.float32 else {})
 
 
 @functools.cache
-def choose(gpu: Gpu, dtype: torch.dtype, key_dim: int, value_dim: int) -> Config:
+def serial(gpu: Gpu, dtype: torch.dtype, key_dim: int, value_dim: int) -> Blocks:
+    """For a kernel that holds a state in registers."""
     wide = dtype == torch.float32
-    block_v = _block(value_dim, 64)
-    stage_bytes = TILE * (2 * triton.cdiv(key_dim, 32) * 32 + block_v + 2 * TILE) * dtype.itemsize
-    stages = 1 if wide or gpu.amd else max(1, min(3, (gpu.shared_bytes - 2**15) // stage_bytes))
-    chain = Chain(_block(value_dim, 32), 8, 1) if wide else Chain(block_v, 4, stages)
-    options = {} if wide or gpu.amd else {"maxnreg": 168}
-    blocks = (_block(key_dim, 32 if wide else 64), _block(value_dim, 32 if wide else 64))
-    return Config(options, chain, chain, blocks, 4, 1)
+    width = min(32 if wide or key_dim > 128 else 64, max(16, triton.next_power_of_2(value_dim)))
+    if wide or gpu.generation is None:
+        return Blocks(width, 8 if wide else 4, 1)
+    tile_bytes = TILE * (2 * triton.cdiv(key_dim, 64) * 64 + width + 2 * TILE) * dtype.itemsize
+    buffers = (gpu.shared_bytes - 2**14) // tile_bytes
+    in_place = gpu.generation in (9, 10) and width == 64  # products read shared memory, which takes one more buffer
+    return Blocks(width, 4, min(3, buffers + (not in_place)))
+
+
+def chain(gpu: Gpu, dtype: torch.dtype, key_dim: int, value_dim: int, streams: int) -> Blocks:
+    """With large states and a full GPU, wider blocks read the keys less often. On Hopper they give the same bits."""
+    blocks = serial(gpu, dtype, key_dim, value_dim)
+    large = gpu.generation == 9 and dtype == torch.bfloat16 and key_dim > 128 and value_dim >= 256
+    if large and streams * value_dim > 2 * blocks.width * gpu.processors:
+        return Blocks(128, 8, 2)
+    return blocks
+
+
+def gradients(gpu: Gpu, dtype: torch.dtype) -> Blocks:
+    """Key channels come in blocks of the same width."""
+    if dtype == torch.float32:
+        return Blocks(32, 4, 1)
+    return Blocks(64, 8 if gpu.generation else 4, 3 if gpu.generation == 9 else 1)

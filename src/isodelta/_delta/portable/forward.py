@@ -3,7 +3,6 @@
 import math
 
 import torch
-import triton
 from torch import Tensor
 
 from isodelta._core.launch import Launcher
@@ -20,7 +19,6 @@ def forward(call: Call) -> None:
     _, _, v_heads, value_dim = call.v.shape
     if batch == 0:
         return
-    sizes = config.choose(config.gpu_of(call.q.device), call.q.dtype, key_dim, value_dim)
     q, k, v = map(readable, (call.q, call.k, call.v))
     out = call.out if addressable(call.out) else call.out.new_empty(call.out.shape)
     sequence_table, tile_table = make_plan(call)
@@ -32,16 +30,16 @@ def forward(call: Call) -> None:
     strides = [stride for x in (q, k, v, out) for stride in row_strides(x)]
     pools = (call.initial, call.final, call.checkpoints)
     pool_strides = [stride for x in pools for stride in ((0, 0, 0, 0) if x is None else x.stride())]
-    schedule = sizes.chain
+    blocks = config.chain(config.gpu_of(q.device), q.dtype, key_dim, value_dim, call.sequences * v_heads)
     for window in range(windows):
-        run_prepare(call, q, k, (matrices, scales, None), tile_table, window * size, size, sizes)
+        run_prepare(call, q, k, (matrices, scales, None), tile_table, window * size, size)
         _chain(
-            ((call.sequences + 2) * v_heads * triton.cdiv(value_dim, schedule.block_v), 1, 1),
+            ((call.sequences + 2) * v_heads * math.ceil(value_dim / blocks.width), 1, 1),
             *(q, k, v, out, matrices, scales, sequence_table, carry, *pools),
             *(call.checkpoint_rows, _stride(call.checkpoint_rows), _rows(call.checkpoints), *strides),
             *(length, v_heads, v_heads // heads, window, size, windows - 1, *pool_strides),
-            *(key_dim, value_dim, schedule.block_v, schedule.stages),
-            num_warps=schedule.warps,
+            *(key_dim, value_dim, blocks.width, blocks.stages),
+            num_warps=blocks.warps,
             num_stages=1,
         )
     if out is not call.out:
@@ -64,7 +62,6 @@ def run_prepare(
     tile_table: Tensor,
     start: int,
     size: int,
-    sizes: config.Config,
 ) -> None:
     form, (_, length, heads, key_dim), v_heads = call.gates, q.shape, call.v.shape[2]
     entries = min(size // TILE + call.sequences, len(tile_table) - start // TILE)
@@ -74,8 +71,7 @@ def run_prepare(
         *(*call.g.stride(), *call.beta.stride(), _stride(form.A_log), _stride(form.dt_bias)),
         *(_float(form.lower_bound), _float(form.beta_scale), float(call.scale), int(call.normalize)),
         *(length, v_heads, v_heads // heads, start, size, form.linear, key_dim),
-        num_stages=1,
-        **sizes.prepare_options,
+        **config.prepare(config.gpu_of(q.device), q.dtype),
     )
 
 
@@ -87,7 +83,7 @@ def make_plan(call: Call) -> tuple[Tensor, Tensor]:
     tile_table = sequence_table.new_empty((tile_count, plan.TILE_FIELDS.value))
     indices = (call.cu_seqlens, call.initial_slots, call.final_slots)
     _plan(
-        (triton.cdiv(tile_count + 2, plan.BLOCK.value), 1, 1),
+        ((tile_count + 1) // plan.BLOCK.value + 1, 1, 1),
         *(sequence_table, tile_table, *indices, *map(_stride, indices)),
         *(_rows(call.initial), _rows(call.final), count, length, tile_count),
     )
@@ -97,14 +93,14 @@ def make_plan(call: Call) -> tuple[Tensor, Tensor]:
 def _cut_windows(call: Call, used: int) -> tuple[int, int]:
     """The number and size of the stretches of the flattened batch that take turns in the scratch memory."""
     batch, length, v_heads, value_dim = call.v.shape
-    tile_count = max(1, triton.cdiv(batch * length, TILE))
+    tile_count = max(1, math.ceil(batch * length / TILE))
     tile_bytes = TILE * v_heads * (tiles.TRIANGLE.value * call.v.itemsize + tiles.SCALES.value * 4)
     room = max(call.out.nbytes, SCRATCH_FLOOR) - used - tile_bytes
     if tile_count * tile_bytes <= room:
         return 1, tile_count * TILE
     room -= 2 * v_heads * call.k.shape[3] * value_dim * 4
-    windows = triton.cdiv(tile_count, max(1, room // tile_bytes))
-    return windows, triton.cdiv(tile_count, windows) * TILE
+    windows = math.ceil(tile_count / max(1, room // tile_bytes))
+    return windows, math.ceil(tile_count / windows) * TILE
 
 
 def addressable(x: Tensor) -> bool:

@@ -1,7 +1,7 @@
 """The gradients of one tile and value head, from what `sweeps` left. The formulas are those of `cpu_backward`.
 
-The lengths of q and k count as constants here; `finish` accounts for them. No product's result is transposed, since
-Triton 3.4 to 3.7 miscompile that on Hopper: both orientations are multiplied out.
+The lengths of q and k count as constants here; `finish` accounts for them. Both orientations of a matrix are
+multiplied out: on Hopper, Triton 3.4 to 3.7 can miscompile a product whose operand is another's transposed result.
 """
 
 import triton
@@ -83,8 +83,7 @@ def gradients(
     scratch_rows: tl.int64,
     K: tl.constexpr,
     V: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-    BLOCK_V: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
     """Turns `z` into dv. `d_q` and `d_k` have a row for each value head."""
     head = tl.program_id(0) % v_heads
@@ -110,8 +109,8 @@ def gradients(
     # Between the tile's own tokens.
     ou, zu = tl.zeros([TILE, TILE], tl.float32), tl.zeros([TILE, TILE], tl.float32)
     uo, uz = ou, zu
-    for first in range(0, V, BLOCK_V):
-        value = first + tl.arange(0, BLOCK_V)
+    for first in range(0, V, BLOCK):
+        value = first + tl.arange(0, BLOCK)
         o_part = tiles.load_rows(d_out, out_token, tokens, value, V)
         u_part, z_part = _load(u, v_heads, tokens, value, V), _load(z, v_heads, tokens, value, V)
         ou, uo = product(o_part, tl.trans(u_part), ou), product(u_part, tl.trans(o_part), uo)
@@ -135,12 +134,12 @@ def gradients(
 
     # Through the states.
     q_reads, k_reads, writes = tl.zeros([TILE], tl.float32), tl.zeros([TILE], tl.float32), tl.zeros([TILE], tl.float32)
-    for first_key in range(0, K, BLOCK_K):
-        key = first_key + tl.arange(0, BLOCK_K)
-        os, zs = tl.zeros([TILE, BLOCK_K], tl.float32), tl.zeros([TILE, BLOCK_K], tl.float32)
+    for first_key in range(0, K, BLOCK):
+        key = first_key + tl.arange(0, BLOCK)
+        os, zs = tl.zeros([TILE, BLOCK], tl.float32), tl.zeros([TILE, BLOCK], tl.float32)
         us = os
-        for first in range(0, V, BLOCK_V):
-            value = first + tl.arange(0, BLOCK_V)
+        for first in range(0, V, BLOCK):
+            value = first + tl.arange(0, BLOCK)
             at, inside = value[:, None] * K + key[None, :], (value[:, None] < V) & (key[None, :] < K)
             state, d_state = tl.load(kept + entry + at, inside, 0.0), tl.load(d_kept + entry + at, inside, 0.0)
             os = product(tiles.load_rows(d_out, out_token, tokens, value, V), state, os)
@@ -162,8 +161,8 @@ def gradients(
     tl.store(d_g + place + token * v_heads, d_decay + through * tiles.load_decay(scales, tokens), token < tokens)
 
     tl.debug_barrier()  # all have read Z
-    for first in range(0, V, BLOCK_V):
-        value = first + tl.arange(0, BLOCK_V)
+    for first in range(0, V, BLOCK):
+        value = first + tl.arange(0, BLOCK)
         solved = _load(z, v_heads, tokens, value, V).to(tl.float32)
         d_strength += tl.sum(solved * tiles.load_rows(v, v_token, tokens, value, V), 1)
         _store(z, v_heads, tokens, value, solved * strength[:, None], V)

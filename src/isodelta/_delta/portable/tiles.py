@@ -42,8 +42,9 @@ def add_transposed(x: tl.tensor, rows: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def channels(INDEX: tl.constexpr, K: tl.constexpr) -> tl.tensor:
-    """Those of one part."""
-    REST: tl.constexpr = K - INDEX * PART
+    """Those of one part. On Hopper no part is narrower: ptxas 12 can miscompute `wgmma`'s descriptor of such a tile."""
+    HOPPER: tl.constexpr = tl.target_info.cuda_capability_geq(9) and not tl.target_info.cuda_capability_geq(10)
+    REST: tl.constexpr = PART if HOPPER else K - INDEX * PART
     return tl.arange(0, 16 if REST <= 16 else 32 if REST <= 32 else PART) + INDEX * PART
 
 
