@@ -39,7 +39,36 @@ def kernels_on_cpu_tensors():
 
 
 @pytest.fixture(autouse=INTERPRETED)
-def interpreted():
+def interpreted(monkeypatch):
+    """Also a memory checker: each load and store must lie between the first and last element of one argument."""
+    from triton.runtime.interpreter import InterpreterBuilder
+
+    from isodelta._core.launch import Launcher
+
+    spans = []
+
+    def launch(launcher, grid, *arguments, original=Launcher.__call__, **options):
+        tensors = [x for x in arguments if isinstance(x, torch.Tensor) and x.numel()]
+        spans[:] = [(x.data_ptr(), x[(-1,) * x.ndim].data_ptr()) for x in tensors]
+        original(launcher, grid, *arguments, **options)
+
+    def checked(original, mask_position):
+        def access(builder, pointers, *rest):
+            mask = rest[mask_position]
+            mask.data = mask.data.astype(
+                bool
+            )  # Triton 3.9 broadcasts a scalar condition as integers, and refuses those
+            touched = pointers.data[mask.data]
+            if touched.size:
+                low, high = touched.min(), touched.max()
+                assert any(first <= low and high <= last for first, last in spans), "an access is out of bounds"
+            return original(builder, pointers, *rest)
+
+        return access
+
+    monkeypatch.setattr(Launcher, "__call__", launch)
+    for name, mask_position in (("create_masked_load", 0), ("create_masked_store", 1)):
+        monkeypatch.setattr(InterpreterBuilder, name, checked(getattr(InterpreterBuilder, name), mask_position))
     with kernels_on_cpu_tensors():
         yield
 
@@ -51,8 +80,10 @@ def kernel_device(request, monkeypatch):
     return torch.device(request.param)
 
 
-def run_in_interpreter(*files):
+def run_in_interpreter(*files, but=()):
+    """`but` holds words from the names of tests that would take it long and show nothing new."""
     command = [sys.executable, "-m", "pytest", "-q", "-m", "not gpu", "-W", "ignore::RuntimeWarning", *map(str, files)]
+    command += ["-k", " and ".join(f"not {word}" for word in but)]
     environment = os.environ | {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
     result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=900)
     assert result.returncode == 0, result.stdout[-6000:]

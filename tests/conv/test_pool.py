@@ -4,7 +4,7 @@ import pytest
 import torch
 from compare import assert_same_bits
 from conv.cases import Case
-from rowtools import HALF, INTERPRETED, assert_all_same, randn
+from rowtools import HALF, assert_all_same, randn
 
 import isodelta
 from isodelta._conv.call import Pool
@@ -121,7 +121,6 @@ def test_faults_raise_when_checked(message, device, monkeypatch):
     assert_same_bits(pool.states, before)
 
 
-@pytest.mark.skipif(INTERPRETED, reason="the interpreter has no threads to race")
 @pytest.mark.gpu
 @pytest.mark.parametrize(("batch", "tokens"), [(256, 1), (1, 256)])
 def test_in_place_never_races(batch, tokens):

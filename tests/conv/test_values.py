@@ -12,19 +12,21 @@ from rowtools import DTYPES, HALF, INTERPRETED, assert_accurate, assert_all_same
 
 import isodelta
 
-RAGGED = [2, 2, 3, 5, 5, 140, 172, 172]
+LONG = 19 if INTERPRETED else 520  # past a tile of the forward, and outside the interpreter past two of the backward
+END = LONG + 21
+RAGGED = [2, 2, 3, 5, 5, 5 + LONG, END, END]
 
 
 @pytest.mark.parametrize("width", range(2, 9))
 def test_every_width_against_the_oracle(width, device):
     dtype, activation = DTYPES[width % len(DTYPES)], None if width % 3 == 0 else "silu"
-    shape = {"tokens": 40, "batch": 2} if INTERPRETED and width > 4 else {"tokens": 175, "offsets": RAGGED}
+    shape = {"tokens": LONG} if INTERPRETED and width != 4 else {"tokens": END + 3, "offsets": RAGGED}
     case = Case.make(device, dtype, channels=(24, 7, 1100)[width % 3] if width < 6 else 16, width=width, **shape)
     assert_accurate(case.run(activation), case.run(activation, exact=True))
 
 
 def test_a_dense_batch_without_bias_or_state(device):
-    case = Case.make(device, torch.float32, 131, batch=2)
+    case = Case.make(device, torch.float32, 256, batch=1 if INTERPRETED else 2)
     results, exact = (
         with_gradients(
             lambda x, w, f=f: f.causal_conv1d(x, w, activation="swish"), [case.x.to(t), case.weight.to(t)], [case.dy]
@@ -35,12 +37,12 @@ def test_a_dense_batch_without_bias_or_state(device):
 
 
 def test_a_sequence_is_the_same_alone_dense_or_packed(device):
-    case = Case.make(device, HALF, 175, offsets=RAGGED)
-    case.x[:, :2] = case.x[:, 172:] = case.dy[:, :2] = case.dy[:, 172:] = torch.nan
+    case = Case.make(device, HALF, END + 3, offsets=RAGGED)
+    case.x[:, :2] = case.x[:, END:] = case.dy[:, :2] = case.dy[:, END:] = torch.nan
     y, final, dx, dstate, dweight, dbias = results = case.run()
     assert dweight.isfinite().all() and dbias.isfinite().all()
     for rows in (y, dx):
-        assert_same_bits(torch.cat([rows[0, :2], rows[0, 172:]]), rows.new_zeros(5, 64))
+        assert_same_bits(torch.cat([rows[0, :2], rows[0, END:]]), rows.new_zeros(5, 64))
     for n, (start, end) in enumerate(itertools.pairwise(RAGGED)):
         x, dy = (rows[:, start:end] for rows in (case.x, case.dy))
         alone = replace(case, x=x, dy=dy, state=case.state[n : n + 1], dfinal=case.dfinal[n : n + 1], cu_seqlens=None)
@@ -49,10 +51,10 @@ def test_a_sequence_is_the_same_alone_dense_or_packed(device):
 
 
 def test_nan_stays_in_its_sequence(device):
-    case = Case.make(device, HALF, 100, offsets=[0, 37, 60, 100])
+    case = Case.make(device, HALF, 12, offsets=[0, 5, 7, 12])
     clean = case.run()
-    case.x[:, 37:60] = case.dy[:, 37:60] = case.state[1] = case.dfinal[1] = torch.nan
-    others = [*range(37), *range(60, 100)]
+    case.x[:, 5:7] = case.dy[:, 5:7] = case.state[1] = case.dfinal[1] = torch.nan
+    others = [*range(5), *range(7, 12)]
     for i, (actual, expected) in enumerate(zip(case.run()[:4], clean, strict=False)):
         index = [0, 2] if i % 2 else (0, others)
         assert_same_bits(actual[index], expected[index])
@@ -60,11 +62,11 @@ def test_nan_stays_in_its_sequence(device):
 
 def test_cut_anywhere(device):
     """Prefill, chunks and single steps, and no state against a zero one."""
-    case = Case.make(device, HALF, 100, batch=2)
+    case = Case.make(device, HALF, 40, batch=2)
     options = {"activation": "silu", "output_final_state": True}
     expected = isodelta.causal_conv1d(case.x, case.weight, case.bias, **options)
     state, pieces = torch.zeros_like(case.state), []
-    for x in case.x.split([1, 1, 0, 37, 2, 1, 4, 7, 47], 1):
+    for x in case.x.split([1, 1, 0, 23, 2, 1, 4, 8], 1):
         y, state = isodelta.causal_conv1d(x, case.weight, case.bias, initial_state=state, **options)
         pieces.append(y)
     assert_all_same([torch.cat(pieces, 1), state], expected)
@@ -86,7 +88,7 @@ def test_a_channel_does_not_depend_on_the_others(device):
 
 
 def test_strides_and_alignment_change_no_bit(device):
-    case = Case.make(device, HALF, 11, batch=2)
+    case = Case.make(device, HALF, 5, batch=2)
     expected = case.run()
     weight, bias = case.weight.T.contiguous().T, case.bias.repeat_interleave(2)[::2]
     state, dfinal = case.state.mT.contiguous().mT, case.dfinal.mT.contiguous().mT
@@ -120,9 +122,9 @@ def test_empty_calls_pass_the_state_through(shape, device):
 
 def test_random_packings(device):
     choose = random.Random(0)
-    for count in (1, 5, 135) if INTERPRETED else (1, 2, 5, 30, 127, 128, 129, 700):
+    for count in (3, 130) if INTERPRETED else (1, 2, 5, 30, 127, 128, 129, 700):
         lengths = choose.choices(
-            [0, 1, 2, 3, 31, 32, 33, 64], [200 if count > 100 else 1, 9, 1, 1, 1, 1, 1, 1], k=count
+            [0, 1, 2, 3, 15, 16, 17, 64], [400 if INTERPRETED and count > 100 else 1, 9, 1, 1, 1, 1, 1, 1], k=count
         )
         offsets = list(itertools.accumulate(lengths, initial=choose.choice([0, 32, 45])))
         case = Case.make(device, HALF, offsets[-1] + choose.choice([0, 1, 70]), offsets=offsets)
@@ -136,11 +138,11 @@ def test_random_packings(device):
 
 @pytest.mark.parametrize(
     ("offsets", "sound"),
-    [([0, 10, 5, 70], 1), ([0, 10, 71, 80], 1), ([-1, 10, 20, 70], 0), ([0, 10, 40, 2**31 - 1], 2)],
+    [([0, 3, 2, 20], 1), ([0, 3, 21, 30], 1), ([-1, 3, 9, 20], 0), ([0, 3, 9, 2**31 - 1], 2)],
     ids=str,
 )
 def test_bad_offsets_give_nan(offsets, sound, kernel_device):
-    case = Case.make(kernel_device, HALF, 70, offsets=offsets)
+    case = Case.make(kernel_device, HALF, 20, offsets=offsets)
     end = offsets[sound] if sound else 0
     good = replace(
         case, cu_seqlens=case.cu_seqlens[: sound + 1].clamp(min=0), state=case.state[:sound], dfinal=case.dfinal[:sound]

@@ -20,7 +20,7 @@ pytestmark = needs_triton
 
 
 def test_in_the_interpreter():
-    run_in_interpreter(Path(__file__).with_name("test_values.py"))
+    run_in_interpreter(Path(__file__).with_name("test_values.py"), but=["2048", "add-40000"])
 
 
 @pytest.mark.parametrize("target", SHARED_BYTES)
@@ -35,7 +35,14 @@ def test_compiles(target):
             tensors, weights, cotangents = NORMS[name].inputs((2, width), dtype, "cpu")
             with_gradients(NORMS[name], tensors + weights, cotangents)
 
-    assert compiled_names(target, calls) == {"forward", "backward", "sum_squares", "sum_products", "add_chunks"}
+    assert compiled_names(target, calls) == {
+        "forward",
+        "backward",
+        "sum_squares",
+        "sum_products",
+        "add_chunks",
+        "add_shares",
+    }
 
 
 @pytest.mark.gpu

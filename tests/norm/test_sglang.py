@@ -61,7 +61,7 @@ def scales(x, family, zero_centered=False):
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 def test_sites_without_a_residual(sglang, shape):
-    x, weight = inputs((max(shape[0], 2**23 // shape[1] // (1 if shape[1] > 1 else 2**10)), shape[1]))
+    x, weight = inputs((2**23 // shape[1], shape[1]))  # enough values for a wrong order to show
     assert_same_bits(isodelta.rms_norm(x, weight, family="serving_no_residual"), sglang.rms_norm(x, weight))
 
 
@@ -74,13 +74,24 @@ def test_other_dtypes(sglang, dtype, width):
     assert_same_bits(isodelta.rms_norm(x, weight, family="serving_residual_tree"), residual_tree(sglang, x, weight))
 
 
+@pytest.mark.parametrize(
+    ("dtype", "weight_dtype", "width"),
+    [(torch.bfloat16, torch.float32, 100), (torch.float32, torch.bfloat16, 256)],
+    ids=str,
+)
+def test_a_weight_of_another_dtype(sglang, dtype, weight_dtype, width):
+    x, weight = inputs((65_536, width), dtype)
+    weight = weight.to(weight_dtype)
+    assert_same_bits(isodelta.rms_norm(x, weight, family="serving_no_residual"), sglang.rms_norm(x, weight))
+
+
 @pytest.mark.parametrize("shape", [(4096, 256), (300, 2560), (257, 1002)], ids=str)
 def test_zero_centred_sites(sglang, shape):
     x, weight = inputs(shape)
     x[:, 0] = 1  # so that the first column of an fp32 result with unit weights is the row's factor
     expected = sglang.rms_norm(x.float(), 1 + weight.float()).to(x.dtype)
     assert_same_bits(isodelta.rms_norm(x, weight, family="serving_no_residual", zero_centered=True), expected)
-    factors = sglang.rms_norm(x.float(), torch.ones_like(weight))[:, 0].contiguous()
+    factors = sglang.rms_norm(x.float(), torch.ones_like(weight).float())[:, 0].contiguous()
     assert_same_bits(scales(x, "serving_no_residual", True), factors)
 
 

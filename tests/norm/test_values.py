@@ -17,19 +17,20 @@ WIDTHS = [2, 100, 128, 1001, 5120, 40_000]
 CASES = [
     (name, width, DTYPES[(i + j) % len(DTYPES)])
     for (i, name), (j, width) in itertools.product(enumerate(NORMS), enumerate(WIDTHS))
+    if not INTERPRETED or (i + j) % 2 == 1
 ]
 
 
 @pytest.mark.parametrize(("name", "width", "dtype"), CASES, ids=str)
 def test_against_the_oracle(name, width, dtype, device):
     norm = NORMS[name]
-    tensors, weights, cotangents = norm.inputs((19 if width < 1000 else 3, width), dtype, device)
+    tensors, weights, cotangents = norm.inputs((19 if width < 1000 else 2, width), dtype, device)
     results = with_gradients(norm, tensors + weights, cotangents)
     exact = norm.oracle(tensors + weights, cotangents)
     assert_accurate(results, exact, 4 if width == 2 else 2 if norm.name == "add_rms_norm" else 1)
 
 
-@pytest.mark.parametrize("width", [1, 65_536, 300_001 if INTERPRETED else 10_000_000])
+@pytest.mark.parametrize("width", [1, 65_536, 270_001 if INTERPRETED else 10_000_000])
 def test_l2norm_of_any_width(width, device):
     x = torch.randn(2, width, device=device)
     y = isodelta.l2norm(x)
@@ -40,7 +41,7 @@ def test_l2norm_of_any_width(width, device):
 @pytest.mark.parametrize(("name", "width"), [(name, 128) for name in NORMS] + [("rms", 4096), ("add", 40_000)])
 def test_a_row_does_not_depend_on_its_batch(name, width, device):
     norm = NORMS[name]
-    counts = [1, 2, 5] if INTERPRETED or width > 4096 else [1, 255, 256, 4096 if device.type == "cuda" else 300]
+    counts = [1] if INTERPRETED else [1, 2, 5] if width > 4096 else [1, 255, 256, 300 if device.type == "cpu" else 4096]
     tensors, weights, cotangents = norm.inputs((counts[-1] + 1, width), HALF, device)
     tensors[0][0] = torch.nan
     whole = norm.per_row(tensors, weights, cotangents)

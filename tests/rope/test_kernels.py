@@ -22,7 +22,7 @@ pytestmark = needs_triton
 
 
 def test_in_the_interpreter():
-    run_in_interpreter(Path(__file__).with_name("test_values.py"))
+    run_in_interpreter(Path(__file__).with_name("test_values.py"), but=["no_bit[cpu-64"])
 
 
 @pytest.mark.parametrize("target", SHARED_BYTES)

@@ -30,11 +30,12 @@ class Plan:
 
 def _tiling(channels: int, width: int, itemsize: int, backward: bool) -> tuple[int, int, int, int]:
     """Channels, warps, tokens, and tokens in a group."""
-    each = 2 if backward else 4  # channels in a thread
+    each = 2 if backward or width > 4 or itemsize == 4 else 4  # channels in a thread
     block = min(rows.power_of_two(channels), 128 * each)
     warps = max(1, block // (32 * each))
-    group = 16 if itemsize == 2 and width <= 4 else 8
-    return block, warps, 256 - (width - 1) if backward else 16, group
+    if backward:  # which overruns its tile by W - 1 tokens
+        return block, warps, 256 - (width - 1), 16 if itemsize == 2 and width <= 4 else 8
+    return block, warps, 16 if width <= 4 else 32, 16
 
 
 @functools.cache

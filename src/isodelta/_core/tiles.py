@@ -57,10 +57,15 @@ def pairwise_sum(x: tl.tensor, VECTOR: tl.constexpr) -> tl.tensor:
     M: tl.constexpr = x.shape[0]
     HELD: tl.constexpr = min(x.shape[1], VECTOR)
     LANES: tl.constexpr = min(x.shape[1] // HELD, 32)
-    # In three stages, so that threads exchange values at most twice: narrow loads spread neighbours over threads.
+    # Within threads, within warps, then across them. Narrow loads spread neighbours, which the first stage gathers.
     threads = _tree(columns(tl.reshape(x, (x.numel // HELD, HELD))))
     warps = _add_neighbours(tl.reshape(threads, (threads.numel // LANES, LANES)))
-    return _tree(columns(tl.reshape(warps, (M, warps.numel // M))))[:, None]
+    warps = tl.reshape(warps, (M, warps.numel // M))
+    if warps.shape[1] > 1 and warps.numel > 64:  # too many for every thread to hold
+        total = _add_neighbours(warps)
+    else:
+        total = _tree(columns(warps))[:, None]
+    return total
 
 
 @triton.jit

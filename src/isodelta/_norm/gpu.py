@@ -39,8 +39,8 @@ class Plan:
 
     @property
     def early(self) -> bool:
-        """Whether to load the weight before the sum, which hides its latency but takes registers."""
-        return self.unit == rows.VECTOR and self.block <= 8192
+        """Whether to load the weight before the sum. That hides its latency, but narrow loads take many registers."""
+        return self.blocks > 1 or self.unit >= 4
 
 
 def _tiling(width: int, unit: int, row_bytes: int, shared_bytes: int) -> tuple[int, int, int, int]:
@@ -48,14 +48,16 @@ def _tiling(width: int, unit: int, row_bytes: int, shared_bytes: int) -> tuple[i
     block = rows.power_of_two(width)
     if block > (16384 if shared_bytes else 32768):  # too wide for the registers, so it is read twice
         block = PAIRWISE_CHUNK
+        if not shared_bytes:
+            return 1, block, 8, 1
     tile = max(block, 2048)
     if shared_bytes:
         warps = min(tile // 512, 16)
         spare = shared_bytes * warps // 16 - 4 * min(tile, 8192)  # the sums exchange values through shared memory too
         return tile // block, block, warps, min(3, 1 + max(spare, 0) // (tile * row_bytes))
     if unit < 4:  # narrow loads need more of them in flight in each thread
-        tile = max(block, 1024)
-        return tile // block, block, min(max(tile // 2048, 1), 16), 1
+        tile = tile if block >= 1024 else 1024
+        return tile // block, block, min(max(tile // 2048, 1), 8), 1
     return tile // block, block, min(max(tile // 1024, 4), 16), 1
 
 
@@ -66,23 +68,24 @@ def _shared_bytes(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).shared_memory_per_block_optin  # type: ignore[attr-defined]
 
 
-def _serving_run(family: str, width: int, itemsize: int) -> int:
-    """How many neighbouring columns one load of SGLang's kernel fetches."""
+def _serving_run(family: str, width: int, dtype: torch.dtype, weight_dtype: torch.dtype) -> int:
+    """How many neighbouring columns go to one thread of SGLang's kernel: as many as its widest load fetches."""
     if family == "serving_residual_tree":  # it reads fp32 squares, and knows only whether 16 divides their stride
         return 4 if width % 16 == 0 else 1
-    return math.gcd(width, 16 // itemsize)
+    return max(math.gcd(width, 16 // dtype.itemsize), 16 // weight_dtype.itemsize)
 
 
 @functools.cache
 def _plan(
-    kind: str, family: str, zero_centered: bool, width: int, unit: int, dtype: torch.dtype, shared_bytes: int
-) -> Plan:
+    kind: str, family: str, zero_centered: bool, width: int, unit: int, dtype: torch.dtype, weight_dtype: torch.dtype,
+    shared_bytes: int,
+) -> Plan:  # fmt: skip
     streams = 2 + (kind in ("add", "silu", "sigmoid"))
     tile_rows, block, warps, stages = _tiling(width, unit, streams * dtype.itemsize, shared_bytes)
     chunk = min(block, PAIRWISE_CHUNK if family == "pairwise" else SERVING_CHUNK)
-    run = _serving_run(family, width, 4 if zero_centered else dtype.itemsize)  # engines upcast x for that form
-    blocks = triton.cdiv(width, block)
-    tiling = tile_rows, block, blocks, warps, stages
+    served = (torch.float32, torch.float32) if zero_centered else (dtype, weight_dtype)  # engines upcast for that form
+    run = min(_serving_run(family, width, *served), chunk)
+    tiling = tile_rows, block, triton.cdiv(width, block), warps, stages
     return Plan(kind, family, zero_centered, width, unit, 16 // dtype.itemsize, *tiling, chunk, run, _SERVING_CHAINS)
 
 
@@ -113,7 +116,7 @@ def forward(
     width = shape[-1]
     count = x.numel() // width
     group, unit, inputs = rows.locate(shape, x, other)
-    plan = _plan(kind, family, zero_centered, width, unit, x.dtype, 0)
+    plan = _plan(kind, family, zero_centered, width, unit, x.dtype, (x if weight is None else weight).dtype, 0)
     grid = (-(-count // plan.rows) * plan.blocks, 1, 1)
     weight = None if weight is None else weight.contiguous()
     divisor = 1.0 if kind == "l2" else float(width)
@@ -151,7 +154,7 @@ def backward(
     width, count = x.shape[-1], scales.numel()
     group, unit, inputs = rows.locate(x.shape, dy, x, other)
     widest = max(x.dtype, dy.dtype, (x if other is None else other).dtype, key=lambda dtype: dtype.itemsize)
-    plan = _plan(kind, "pairwise", zero_centered, width, unit, widest, _shared_bytes(x.device))
+    plan = _plan(kind, "pairwise", zero_centered, width, unit, widest, widest, _shared_bytes(x.device))
     inputs += (None if weight is None else weight.contiguous(), scales)
     tiles = triton.cdiv(count, plan.rows)
     totals = shares = None
@@ -177,5 +180,6 @@ def backward(
         plan,
         num_warps=plan.warps,
     )
-    if dweight is not None and shares is not None:
-        dweight.copy_(shares.sum(0))
+    if dweight is not None:
+        columns = 32 if plan.blocks == 1 else 512  # wide rows leave few shares
+        kernels.add_shares((triton.cdiv(width, columns), 1, 1), shares, dweight, lanes, width, 4096 // columns, columns)

@@ -296,3 +296,17 @@ def backward(
     if shares is not None:
         share = tiles.folded_sum(tl.reshape(share, (1, PLAN.rows * PLAN.block)), PLAN.block)
         tl.store(shares + lane.to(tl.int64) * PLAN.width + column, share, column < PLAN.width)
+
+
+@Launcher
+@triton.jit(do_not_specialize=("lanes",))
+def add_shares(
+    shares: tl.tensor, dweight: tl.tensor, lanes: int, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+) -> None:
+    """Both tensors are fresh, so the width alone decides the layout, and with it the order inside `tl.sum`."""
+    column = tl.program_id(0).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)
+    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for first in range(0, lanes, ROWS):
+        lane = first + tl.arange(0, ROWS)[:, None]
+        total += tl.load(shares + lane.to(tl.int64) * WIDTH + column, (lane < lanes) & (column < WIDTH), other=0.0)
+    tl.store(dweight + column, tl.sum(total, 0), column < WIDTH)
