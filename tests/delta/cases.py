@@ -8,6 +8,7 @@ import dataclasses
 import itertools
 from typing import NamedTuple
 
+import pytest
 import torch
 import torch.nn.functional as F
 from compare import assert_same_bits, relative_error
@@ -126,3 +127,9 @@ def peak_bytes(device, function):
         function()
     events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
     return max(itertools.accumulate(e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())))
+
+
+def needs_memory(gibibytes):
+    torch.cuda.empty_cache()
+    if torch.cuda.mem_get_info()[0] < gibibytes * 2**30:
+        pytest.skip(f"needs {gibibytes} GiB of free GPU memory")

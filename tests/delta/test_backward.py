@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from compare import assert_same_bits, relative_error
-from delta.cases import Kind, Tokens, assert_same_results, exact_rule, offsets_of, run
+from delta.cases import Kind, Tokens, assert_same_results, exact_rule, needs_memory, offsets_of, run
 
 import isodelta
 
@@ -212,6 +212,18 @@ def test_unchecked_bad_offsets(gpu_kind):
     expected = gradients(x.cut(0, 70), None, state[:1], (d_out[:, :70], d_final[:1]))
     assert_same_results((*Tokens(*tokens).cut(0, 70), d_state[:1]), expected)
     assert all(t.isnan().all() for t in (*Tokens(*tokens).cut(70, 100), d_state[1:]))
+
+
+@pytest.mark.gpu
+def test_states_of_more_than_2_to_the_31_elements():
+    """The backward keeps a state for each tile, so those offsets wrap first."""
+    needs_memory(30)
+    kind, start = Kind(torch.device("cuda", 0), torch.bfloat16, 128, 128), 131_072
+    x, state = kind.tokens(start + 200, 1, 64), kind.states(2, 64)
+    d_out, d_final = upstream(x, state)
+    tokens = Tokens(*gradients(x, [0, start, start + 200], state, (d_out, d_final))[:5])
+    alone = gradients(x.cut(start, None), None, state[1:], (d_out[:, start:], d_final[1:]))
+    assert_same_results(tokens.cut(start, None), alone[:5])
 
 
 def test_compiled_and_checkpointed(kind):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from compare import assert_same_bits
-from delta.cases import Tokens, assert_as_alone, assert_same_results, offsets_of, peak_bytes, run
+from delta.cases import Tokens, assert_as_alone, assert_same_results, needs_memory, offsets_of, peak_bytes, run
 
 import isodelta
 
@@ -157,12 +157,6 @@ def test_scratch_is_bounded(kind, lengths, heads, v_heads):
     offsets = kind.indices(offsets_of(lengths))
     scratch = peak_bytes(kind.device, lambda: run(x, offsets, state)) - x.v.nbytes - state.nbytes
     assert 0 <= scratch <= max(x.v.nbytes, 32 * 2**20)
-
-
-def needs_memory(gibibytes):
-    torch.cuda.empty_cache()
-    if torch.cuda.mem_get_info()[0] < gibibytes * 2**30:
-        pytest.skip(f"needs {gibibytes} GiB of free GPU memory")
 
 
 @pytest.mark.parametrize("packed", [False, True])
