@@ -1,0 +1,120 @@
+"""The map of a block's shared memory, and the barriers that order the work on tile t.
+
+BLOCKS is the size of the cluster; `kernel` says who does what in each.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from isodelta._delta.hopper import prepare, ptx, record
+from isodelta._delta.hopper.fragments import MATRIX
+
+# Rings of barriers.
+KEYED = gl.constexpr(0)  # K and Q are in this block, and the gates too if it prepares the tile
+PREPARED = gl.constexpr(1)  # the record is in the block that made it
+RECEIVED = gl.constexpr(2)  # an fp16 record has come from another block
+READY = gl.constexpr(3)  # all that the chain reads is in this block
+WRITTEN = gl.constexpr(4)  # O has taken V's place
+STORED = gl.constexpr(5)  # and has left it
+RELEASED = gl.constexpr(6)  # both chains are through with the tile
+
+# Rings of buffers, and single ones, in the order in which they lie.
+KEYS, QUERIES, VALUES, RECORDS, GATES, _VECTORS, _BARRIERS, _END = map(gl.constexpr, range(8))
+
+
+@gluon.constexpr_function
+def halves(blocks: int) -> int:
+    """Of V, in a block that chains."""
+    return 2 if blocks == 1 else 1
+
+
+@gluon.constexpr_function
+def depth(ring: int, blocks: int) -> int:
+    """K and Q stay from their load, through prepare, to the chain's end, unless prepare has blocks of its own."""
+    keys, others = {1: (4, 3), 2: (5, 3), 4: (3, 5)}[blocks]
+    return (keys, keys, others, others, keys, 2, 7)[ring]
+
+
+@gluon.constexpr_function
+def _size(ring: int, blocks: int) -> int:
+    matrix = MATRIX.value
+    return (2 * matrix, 2 * matrix, halves(blocks) * matrix, record.SIZE.value, 512, prepare.VECTORS_SIZE.value, 128)[
+        ring
+    ]
+
+
+@gluon.constexpr_function
+def _start(ring: int, blocks: int) -> int:
+    return sum(depth(earlier, blocks) * _size(earlier, blocks) for earlier in range(ring))
+
+
+def total_size(blocks: int) -> int:
+    return _start(_END.value, blocks)
+
+
+@gluon.jit
+def _entry(ring: gl.constexpr, index: gl.tensor, BLOCKS: gl.constexpr) -> gl.tensor:
+    return ptx.read("global_smem") + _start(ring, BLOCKS) + index * _size(ring, BLOCKS)
+
+
+@gluon.jit
+def at(ring: gl.constexpr, t: gl.tensor, BLOCKS: gl.constexpr) -> gl.tensor:
+    return _entry(ring, ptx.remainder(t, depth(ring, BLOCKS)), BLOCKS)
+
+
+@gluon.jit
+def record_at(t: gl.tensor, block: gl.tensor, BLOCKS: gl.constexpr) -> gl.tensor:
+    """In a pair, a block has two places for the records that it makes, which stay longer, and one for its peer's."""
+    if BLOCKS == 2:
+        return _entry(RECORDS, gl.where(t & 1 == block, t >> 1 & 1, 2), BLOCKS)
+    else:
+        return at(RECORDS, t, BLOCKS)
+
+
+@gluon.constexpr_function
+def record_distances(blocks: int) -> tuple[int, int]:
+    """How many tiles ago a record's place was last used: in the block that makes it, and in one that receives it."""
+    places = depth(RECORDS.value, blocks)
+    return {1: (places, 0), 2: (4, 2), 4: (2 * places, places)}[blocks]
+
+
+@gluon.jit
+def vectors_at(preparer: gl.tensor, BLOCKS: gl.constexpr) -> gl.tensor:
+    return _entry(_VECTORS, preparer, BLOCKS)
+
+
+@gluon.jit
+def barrier(ring: gl.tensor, t: gl.tensor, BLOCKS: gl.constexpr) -> gl.tensor:
+    """Sixteen to a ring: no warp gets that far ahead of another, so a parity is never ambiguous."""
+    return _entry(_BARRIERS, ring, BLOCKS) + 8 * (t & 15)
+
+
+@gluon.jit
+def wait(ring: gl.constexpr, t: gl.tensor, BLOCKS: gl.constexpr) -> None:
+    """Tiles -16 to -1 count as complete."""
+    ptx.wait(barrier(ring, t, BLOCKS), t >> 4 & 1)
+
+
+@gluon.jit
+def release(t: gl.tensor, BLOCKS: gl.constexpr) -> None:
+    """A chain's warp arrives on RELEASED in every block and on WRITTEN in its own, a lane for each."""
+    lane = ptx.lane()
+    ring, block = gl.where(lane < BLOCKS, RELEASED, WRITTEN), gl.where(lane < BLOCKS, lane, gl.program_id(0))
+    ptx.arrive_remotely(ptx.in_block(barrier(ring, 0, BLOCKS), block) + 8 * (t & 15), lane <= BLOCKS)
+
+
+@gluon.jit
+def initialize(warp: gl.tensor, BLOCKS: gl.constexpr) -> None:
+    """Each of the block's 16 warps sets up one barrier of each ring."""
+    # One use makes Gluon define the symbol `global_smem`. The launch gives it its real size.
+    word = gl.allocate_shared_memory(gl.int32, [1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    word.store(gl.zeros([1], gl.int32, gl.BlockedLayout([1], [32], [gl.num_warps()], [0])))
+    ptx.fence_copy_engine()
+    ptx.init_barrier(barrier(KEYED, warp, BLOCKS), 2)
+    ptx.init_barrier(barrier(PREPARED, warp, BLOCKS), 4)
+    ptx.init_barrier(barrier(RECEIVED, warp, BLOCKS), 1)
+    ptx.init_barrier(barrier(READY, warp, BLOCKS), 2)
+    ptx.init_barrier(barrier(WRITTEN, warp, BLOCKS), 4 * halves(BLOCKS))
+    ptx.init_barrier(barrier(STORED, warp, BLOCKS), 1)
+    ptx.init_barrier(barrier(RELEASED, warp, BLOCKS), 8)
+    ptx.do("fence.mbarrier_init.release.cluster;")

@@ -1,0 +1,94 @@
+"""The serial part: one warpgroup carries 64 value channels of the state S, held as V x K, from tile to tile.
+
+    R = V^T + (S K^T) diag(k_scale)
+    O^T = (S Q^T) diag(q_scale) + R readout^T
+    S' = decay S + (R update^T) K
+
+In this transposed form S, R and R update^T stay in registers as the left operands of `wgmma`. The two steps below
+round alike and differ only in their order. O^T takes V's place in shared memory.
+"""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from isodelta._delta.hopper import mma, ptx, record
+from isodelta._delta.hopper.fragments import load_transposed, load_vector, narrow, store_transposed, widen
+from isodelta._delta.hopper.record import READOUT, UPDATE
+
+
+class Inputs(NamedTuple):
+    """Where a tile is in shared memory."""
+
+    keys: gl.tensor
+    queries: gl.tensor
+    v: gl.tensor
+    prepared: gl.tensor
+
+
+@gluon.jit
+def _load_decay(tile: Inputs) -> gl.tensor:
+    """From a copy for each lane. ptxas would move a single value to a uniform register, and stall for it at once."""
+    return ptx.load_shared(tile.prepared + record.DECAY + 4 * (ptx.lane() & 3))
+
+
+@gluon.jit
+def _residual(sk: gl.tensor, k_scale: gl.tensor, v: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
+    return narrow(gl.fma(sk, k_scale, widen(v)), dtype)
+
+
+@gluon.jit
+def _decayed(state: gl.tensor, decay: gl.tensor) -> gl.tensor:
+    """Under one running product. The wait waits for nothing, but without it ptxas would add a full one."""
+    return mma.finish(state, 1) * decay
+
+
+@gluon.jit
+def lean_step(state: gl.tensor, s: gl.tensor, tile: Inputs) -> gl.tensor:
+    """One product at a time, in 176 registers. `s` is the state in 16 bits."""
+    k, q, prepared = mma.locate(tile.keys), mma.locate(tile.queries), mma.locate(tile.prepared)
+    decay = _load_decay(tile)
+    sk = mma.with_rows(s, k)
+    ptx.pin()
+    v, k_scale = load_transposed(tile.v, s.dtype), load_vector(tile.prepared + record.K_SCALE, 64)
+    state = _decayed(state, decay)
+    r = _residual(mma.finish(sk, 0), k_scale, v, s.dtype)
+    u = mma.finish(mma.with_triangle(r, prepared, UPDATE, None), 0)
+    state = mma.finish(mma.with_columns(narrow(u, s.dtype), k, state), 0)
+    sq = mma.with_rows(s, q)
+    ptx.pin()
+    q_scale = load_vector(tile.prepared + record.Q_SCALE, 64)
+    o = mma.with_triangle(r, prepared, READOUT, mma.finish(sq, 0) * q_scale)
+    store_transposed(tile.v, narrow(mma.finish(o, 0), s.dtype))
+    return state
+
+
+@gluon.jit
+def fast_step(state: gl.tensor, s: gl.tensor, tile: Inputs, ROOMY: gl.constexpr) -> gl.tensor:
+    """With the arithmetic placed under the products, in 216 registers, or a little faster in 248 if ROOMY."""
+    k, q, prepared = mma.locate(tile.keys), mma.locate(tile.queries), mma.locate(tile.prepared)
+    v = load_transposed(tile.v, s.dtype)
+    decay, k_scale = _load_decay(tile), load_vector(tile.prepared + record.K_SCALE, 64)
+    if ROOMY:
+        v = widen(v)
+    sk = mma.with_rows(s, k)
+    ptx.pin()
+    state = _decayed(state, decay)
+    ptx.pin()
+    sq = mma.with_rows(s, q)
+    ptx.pin()
+    if ROOMY:
+        q_scale = load_vector(tile.prepared + record.Q_SCALE, 64)
+    r = _residual(mma.finish(sk, 1), k_scale, v, s.dtype)
+    if not ROOMY:
+        q_scale = load_vector(tile.prepared + record.Q_SCALE, 64)
+    u = mma.with_triangle(r, prepared, UPDATE, None)
+    ptx.pin()
+    o = mma.with_triangle(r, prepared, READOUT, mma.finish(sq, 1) * q_scale)
+    ptx.pin()
+    state = mma.with_columns(narrow(mma.finish(u, 1), s.dtype), k, state)
+    ptx.pin()
+    store_transposed(tile.v, narrow(mma.finish(o, 1), s.dtype))
+    ptx.pin()
+    return mma.finish(state, 0)

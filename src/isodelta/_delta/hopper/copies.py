@@ -1,0 +1,208 @@
+"""The four single warps that move a block's data: K, Q and gates in; records between blocks; V in; O out."""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from isodelta._delta.gates import log_decay, strength
+from isodelta._delta.hopper import buffers, prepare, ptx, record
+from isodelta._delta.hopper.buffers import (
+    GATES,
+    KEYED,
+    KEYS,
+    PREPARED,
+    QUERIES,
+    READY,
+    RECEIVED,
+    RELEASED,
+    STORED,
+    VALUES,
+    WRITTEN,
+)
+from isodelta._delta.hopper.fragments import MATRIX
+from isodelta._delta.hopper.schedule import Indices, Stretch, Tile, index, offset
+
+OUT = gl.constexpr(3)  # the tensor maps are the kernel's first arguments, in the order KEYS, QUERIES, VALUES, OUT
+
+
+class PerToken(NamedTuple):
+    """A tensor [B, T, HV, ...]."""
+
+    pointer: Any
+    batch_stride: Any
+    token_stride: Any
+    head_stride: Any
+
+
+class Gates(NamedTuple):
+    g: PerToken
+    beta: PerToken
+    a_log: Indices | None
+    dt_bias: Indices | None
+    lower_bound: Any
+    beta_scale: Any
+    linear: Any
+
+
+@gluon.jit
+def chains(BLOCKS: gl.constexpr) -> gl.tensor:
+    """Whether this block runs a chain."""
+    return True if BLOCKS <= 2 else gl.program_id(0) < 2
+
+
+@gluon.jit
+def _prepares(t: gl.tensor, BLOCKS: gl.constexpr) -> gl.tensor:
+    return True if BLOCKS == 1 else gl.program_id(0) == BLOCKS - 2 + (t & 1)
+
+
+@gluon.constexpr_function
+def _address_of_map(name: int) -> str:
+    return f"cvta.param.u64 $0, gated_delta_forward_param_{3 * name};"  # Triton adds a size and a stride to each
+
+
+@gluon.jit
+def tensor_map(name: gl.constexpr) -> gl.tensor:
+    """Gluon does not give out the address of an argument."""
+    return gl.inline_asm_elementwise(_address_of_map(name), "=l", [], gl.int64, True, 1)
+
+
+@gluon.jit
+def _place(tile: Tile, rows: gl.tensor, head: gl.tensor, half: gl.tensor) -> gl.tuple:
+    """Coordinates in a map from `forward._tile_map`, which make the copy engine stop after `rows` rows."""
+    return 64 * half, 64 - rows, tile.start + rows, head, tile.batch_row
+
+
+@gluon.jit
+def _pointer(x: PerToken, batch_row: gl.tensor, token: gl.tensor, head: gl.tensor) -> gl.tensor:
+    return x.pointer + batch_row * x.batch_stride + token * x.token_stride + head * x.head_stride
+
+
+@gluon.jit
+def _load_wide(
+    ring: gl.constexpr, t: gl.tensor, tile: Tile, head: gl.tensor, to: gl.constexpr, BLOCKS: gl.constexpr
+) -> None:
+    at, keyed = buffers.at(ring, t, BLOCKS), buffers.barrier(KEYED, t, BLOCKS)
+    for half in gl.static_range(2):
+        ptx.load_box(at + half * MATRIX, tensor_map(ring), _place(tile, tile.live_rows, head, half), keyed, to)
+
+
+@gluon.jit
+def _load_keys(t: gl.tensor, tile: Tile, head: gl.tensor, BLOCKS: gl.constexpr) -> None:
+    # A block that only prepares sees every other tile, so it comes round its ring, of odd depth, half as often.
+    buffers.wait(RELEASED, t - gl.where(chains(BLOCKS), 1, 2) * buffers.depth(KEYS, BLOCKS), BLOCKS)
+    ptx.expect(buffers.barrier(KEYED, t, BLOCKS), 4 * MATRIX)
+    if (BLOCKS == 1) | (not chains(BLOCKS)):
+        _load_wide(QUERIES, t, tile, head, 0, BLOCKS)
+        _load_wide(KEYS, t, tile, head, 0, BLOCKS)
+    elif gl.program_id(0) == 0:  # one chaining block loads K for both, the other Q
+        _load_wide(KEYS, t, tile, head, 0b11, BLOCKS)
+    else:
+        _load_wide(QUERIES, t, tile, head, 0b11, BLOCKS)
+
+
+@gluon.jit
+def feed_keys(t: gl.tensor, tile: Tile, group: gl.tensor, gates: Gates, BLOCKS: gl.constexpr) -> None:
+    key_head = tile.head // group
+    if _prepares(t, BLOCKS):
+        raw = ()
+        for i in gl.static_range(2):
+            row = 2 * ptx.lane() + i
+            live = row < tile.live_rows
+            g = gl.load(_pointer(gates.g, tile.batch_row, tile.start + row, tile.head), live)
+            raw += ((live, g, gl.load(_pointer(gates.beta, tile.batch_row, tile.start + row, tile.head), live)),)
+        a_log = None if gates.a_log is None else index(gates.a_log, tile.head)
+        dt_bias = None if gates.dt_bias is None else index(gates.dt_bias, tile.head)
+        _load_keys(t, tile, key_head, BLOCKS)
+        decays, strengths = (), ()
+        for i in gl.static_range(2):
+            live, g, beta = raw[i]
+            decays += (gl.where(live, log_decay(g, a_log, dt_bias, gates.lower_bound, gates.linear), 0.0),)
+            strengths += (gl.where(live, strength(beta, gates.beta_scale), 0.0),)
+        prepare.store_gates(buffers.at(GATES, t, BLOCKS), decays, strengths)
+        ptx.arrive(buffers.barrier(KEYED, t, BLOCKS))
+    elif chains(BLOCKS):
+        _load_keys(t, tile, key_head, BLOCKS)
+        ptx.arrive(buffers.barrier(KEYED, t, BLOCKS))
+
+
+@gluon.jit
+def _hand_to_chain(t: gl.tensor, at: gl.tensor, dtype: gl.constexpr, BLOCKS: gl.constexpr) -> None:
+    """The record is at `at` in this block. fp16 keys first get their powers of two, of which most tiles have none."""
+    if dtype == gl.float16:
+        scale_chunk: gl.constexpr = """{ .reg .b32 a, b, c, d, f; mov.b32 f, {$2, $2};
+            ld.shared.v4.b32 {a, b, c, d}, [$1];
+            mul.f16x2 a, a, f; mul.f16x2 b, b, f; mul.f16x2 c, c, f; mul.f16x2 d, d, f;
+            st.shared.v4.b32 [$1], {a, b, c, d}; }"""
+        for i in gl.static_range(2):
+            row = 32 * i + ptx.lane()
+            address = at + record.KEY_POWERS + row
+            power = gl.inline_asm_elementwise("ld.shared.s8 $0, [$1];", "=r,r", [address], gl.int32, False, 1)
+            if power != 0:
+                factor = (127 + power << 23).to(gl.float32, bitcast=True).to(gl.float16)
+                for chunk in range(16):
+                    address = buffers.at(KEYS, t, BLOCKS) + (chunk >> 3) * MATRIX + 128 * row + 16 * ((chunk ^ row) & 7)
+                    ptx.do(scale_chunk, ",r,h", (address, factor))
+                ptx.fence_copy_engine()
+    ptx.arrive(buffers.barrier(READY, t, BLOCKS))
+
+
+@gluon.jit
+def share_records(tiles: gl.tensor, dtype: gl.constexpr, BLOCKS: gl.constexpr) -> None:
+    block = gl.program_id(0)
+    for t in range(tiles):
+        at = buffers.record_at(t, block, BLOCKS)
+        arrival = buffers.barrier(RECEIVED if dtype == gl.float16 else READY, t, BLOCKS)
+        if _prepares(t, BLOCKS):
+            buffers.wait(PREPARED, t, BLOCKS)
+            ptx.fence_copy_engine()
+            if BLOCKS <= 2:
+                _hand_to_chain(t, at, dtype, BLOCKS)
+            if BLOCKS >= 2:
+                buffers.wait(RELEASED, t - buffers.record_distances(BLOCKS)[1], BLOCKS)
+                for i in gl.static_range(BLOCKS // 2):
+                    target = 1 - block if BLOCKS == 2 else i
+                    ptx.send(at, buffers.record_at(t, target, BLOCKS), record.SIZE, target, arrival)
+        elif chains(BLOCKS):
+            buffers.wait(KEYED, t, BLOCKS)
+            ptx.expect(arrival, record.SIZE)
+            if dtype == gl.float16:
+                buffers.wait(RECEIVED, t, BLOCKS)
+                _hand_to_chain(t, at, dtype, BLOCKS)
+
+
+@gluon.jit
+def feed_values(t: gl.tensor, tile: Tile, BLOCKS: gl.constexpr) -> None:
+    at, ready = buffers.at(VALUES, t, BLOCKS), buffers.barrier(READY, t, BLOCKS)
+    buffers.wait(STORED, t - buffers.depth(VALUES, BLOCKS), BLOCKS)
+    ptx.expect(ready, buffers.halves(BLOCKS) * MATRIX)
+    for i in gl.static_range(buffers.halves(BLOCKS)):
+        place = _place(tile, tile.live_rows, tile.head, gl.program_id(0) + i)
+        ptx.load_box(at + i * MATRIX, tensor_map(VALUES), place, ready, 0)
+
+
+@gluon.jit
+def store_output(t: gl.tensor, tile: Tile, BLOCKS: gl.constexpr) -> None:
+    at = buffers.at(VALUES, t, BLOCKS)
+    buffers.wait(WRITTEN, t, BLOCKS)
+    ptx.fence_copy_engine()
+    for i in gl.static_range(buffers.halves(BLOCKS)):
+        ptx.store_box(at + i * MATRIX, tensor_map(OUT), _place(tile, tile.rows, tile.head, gl.program_id(0) + i))
+    ptx.await_stores()
+    ptx.arrive(buffers.barrier(STORED, t, BLOCKS))
+
+
+@gluon.jit
+def fill_margins(stretch: Stretch, out: PerToken) -> None:
+    """Rows outside the sequences: zeros, or NaN after a bad offset. One warp of each cluster takes a share."""
+    batch = stretch.batch
+    first, last = offset(batch, stretch.sound, 0), offset(batch, stretch.sound, batch.sequences)
+    cluster, clusters = (
+        gl.program_id(2) * gl.num_programs(1) + gl.program_id(1),
+        gl.num_programs(2) * gl.num_programs(1),
+    )
+    for i in range(cluster, batch.tokens - (last - first), clusters):
+        token = gl.where(i < first, i, i - first + last)
+        bits = gl.where((i >= first) & (stretch.sound < batch.sequences), 0x7FFF7FFF, 0)
+        for head in range(batch.bundles * gl.num_programs(1)):
+            ptx.do("st.global.v2.b32 [$1], {$2, $2};", ",l,r", (_pointer(out, 0, token, head) + 4 * ptx.lane(), bits))

@@ -1,0 +1,140 @@
+"""The host's side of the forward: describe a call's tensors to the kernel, and launch it."""
+
+import collections
+import functools
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from isodelta._delta.call import Call
+from isodelta._delta.hopper import buffers, driver, shapes
+from isodelta._delta.hopper.copies import Gates, PerToken
+from isodelta._delta.hopper.driver import Constant, Pointer, TensorMap
+from isodelta._delta.hopper.kernel import Turn, gated_delta_forward
+from isodelta._delta.hopper.schedule import Batch, Indices, Slots
+from isodelta._delta.hopper.states import HANDOVER_FLOATS, Checkpoints, Pool, States
+
+
+class _Form(NamedTuple):
+    """A tensor less its address."""
+
+    pointer: Pointer
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
+_Arguments: Any = collections.namedtuple("_Arguments", gated_delta_forward.arg_names[:-1])  # type: ignore[misc]
+
+
+def forward(call: Call) -> None:
+    if call.sequences == 0:
+        call.out.zero_()
+        return
+    # The copy engine needs dense, aligned rows. Other tensors are copied, and so get the same bits.
+    k, q, v = (x if _mappable(x) else x.clone(memory_format=torch.contiguous_format) for x in (call.k, call.q, call.v))
+    out = call.out if _mappable(call.out) else torch.empty_like(call.out, memory_format=torch.contiguous_format)
+    tensors = tensors_of(call, k, q, v, out)
+    launch, scratch = _plan(q.get_device(), *describe(call, tensors))
+    handover = q.new_empty(scratch)
+    spare = handover.data_ptr()  # an empty tensor has no address, and a tensor map needs one
+    launch([*[0 if x is None else x.data_ptr() or spare for x in tensors], spare])
+    if out is not call.out:
+        call.out.copy_(out)
+
+
+def _mappable(x: Tensor) -> bool:
+    batch, token, head, channel = x.stride()
+    return channel == 1 and (2 * (batch | token | head) | x.data_ptr()) % 16 == 0
+
+
+def tensors_of(call: Call, k: Tensor, q: Tensor, v: Tensor, out: Tensor) -> tuple[Tensor | None, ...]:
+    gates = call.g, call.beta, call.gates.A_log, call.gates.dt_bias
+    states = call.initial, call.initial_slots, call.final, call.final_slots, call.checkpoints, call.checkpoint_rows
+    return k, q, v, out, *gates, call.cu_seqlens, *states
+
+
+def describe(call: Call, tensors: tuple[Tensor | None, ...]) -> tuple[Any, ...]:
+    """All of a call but its addresses."""
+    forms = tuple([None if x is None else (x.dtype, x.shape, x.stride()) for x in tensors])
+    return forms, call.scale, call.normalize, call.gates.lower_bound, call.gates.beta_scale, call.gates.linear
+
+
+@functools.cache
+def _program(variant: driver.Variant, device: int) -> driver.Program:
+    return driver.Program(variant, device, {blocks: buffers.total_size(blocks) for blocks in shapes.PACE})
+
+
+@functools.lru_cache(256)
+def _plan(device: int, *description: Any) -> tuple[driver.Launch, int]:
+    """The launch, and its scratch memory in 16-bit elements. A model's layers share one."""
+    base = arguments(*description)
+    program = _program(driver.Variant.of(gated_delta_forward, base), device)
+    batch, launches = base.batch, []
+    chosen = shapes.candidates(
+        program.resident_clusters, batch.bundles, base.group, batch.tokens, batch.sequences, batch.offsets is not None
+    )
+    for i, shape in enumerate(chosen):
+        bundled = batch._replace(bundles=batch.bundles // shape.team_size)
+        grid = shape.blocks, shape.team_size, shape.teams
+        launches.append((grid, base._replace(batch=bundled, turn=Turn(shape.low, shape.high, i))))
+    return driver.Launch(program, launches), 2 * HANDOVER_FLOATS.value * max(x.team_size * x.teams for x in chosen)
+
+
+def arguments(
+    forms: tuple[Any, ...],
+    scale: float,
+    normalize: bool,
+    lower_bound: float | None,
+    beta_scale: float | None,
+    linear: bool,
+) -> Any:
+    """For one shape that always runs, with teams of one."""
+    named: list[Any] = [form and _Form(Pointer(i, form[0]), *form[1:]) for i, form in enumerate(forms)]
+    k, q, v, out, g, beta, a_log, dt_bias, offsets, initial, initial_slots, final, final_slots, saved, saved_rows = (
+        named
+    )
+    (rows, tokens, v_heads, _), heads = v.shape, k.shape[2]
+    sequences = rows if offsets is None else offsets.shape[0] - 1
+    numbers = (None if x is None else float(x) for x in (lower_bound, beta_scale))
+    gates = Gates._make(
+        (_per_token(g), _per_token(beta), _indices(a_log), _indices(dt_bias), *numbers, Constant(linear))
+    )
+    slots = _slots(initial_slots, initial), _slots(final_slots, final)
+    checkpoints = saved and Checkpoints._make((_pool(saved), _slots(saved_rows, saved)))
+    states = States(_pool(initial), _pool(final), checkpoints, Pointer(len(forms), torch.float32))
+    batch = Batch(sequences, tokens, v_heads, _indices(offsets), *slots)
+    rest = Turn(0.0, 1.0, 0), v_heads // heads, float(scale), Constant(normalize)
+    return _Arguments(*map(_tile_map, (k, q, v, out)), _per_token(out), gates, batch, states, *rest)
+
+
+def _tile_map(x: _Form) -> TensorMap:
+    """Describe x [B, T, heads, 128] so that the copy engine itself cuts a tile at its sequence's end.
+
+    Two overlapping axes both step by one token: one has 64 entries, and the other names the row after the tile's
+    last. A tile of n rows starts at entry 64 - n, so the rest is out of bounds: zeros on a load, dropped on a store.
+    Nothing before x is touched.
+    """
+    batch, tokens, heads, _ = x.shape
+    batch_stride, token_stride, head_stride, _ = (2 * stride for stride in x.strides)
+    strides = (token_stride, token_stride, head_stride, batch_stride)
+    return TensorMap(x.pointer.index, -64 * token_stride, (128, 64, tokens + 1, heads, batch), strides)
+
+
+def _per_token(x: _Form) -> PerToken:
+    return PerToken(x.pointer, *x.strides[:3])
+
+
+def _indices(x: _Form | None) -> Indices | None:
+    return None if x is None else Indices(x.pointer, x.strides[0])
+
+
+def _slots(x: _Form | None, pool: _Form | None) -> Slots | None:
+    return None if x is None or pool is None else Slots(Indices(x.pointer, x.strides[0]), pool.shape[0])
+
+
+def _pool(x: _Form | None) -> Pool | None:
+    if x is None:
+        return None
+    slot, head, key, value = x.strides
+    return Pool(x.pointer, slot, head, Constant(key), Constant(value))

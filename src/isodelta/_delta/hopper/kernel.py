@@ -1,0 +1,160 @@
+"""The forward kernel. A cluster of BLOCKS blocks works through one stream at a time, in one of three shapes:
+
+    1    one block prepares each tile and runs the chains of both halves of V
+    2    each block runs one chain, and prepares every other tile for both
+    4    two blocks run one chain each, and two more prepare
+
+All give the same bits. A larger cluster finishes a stream sooner, and a smaller one wastes less of the GPU.
+In each block, the first three warpgroups chain or prepare, and the last one's warps move data.
+"""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from isodelta._delta.hopper import buffers, chain, copies, inverse, prepare, ptx, record
+from isodelta._delta.hopper.buffers import GATES, KEYED, KEYS, PREPARED, QUERIES, READY, RELEASED, VALUES
+from isodelta._delta.hopper.copies import Gates, PerToken
+from isodelta._delta.hopper.fragments import MATRIX, narrow
+from isodelta._delta.hopper.schedule import Batch, Stretch, each_tile, find_stretch, measure_line, next_piece
+from isodelta._delta.hopper.states import States, load_state, store_checkpoint, store_state
+
+
+class Turn(NamedTuple):
+    """The host cannot see a packed batch's lengths, so it launches each shape that might be the fastest. The one runs
+    for which the longest stream's share of a head's tiles is above `low` and at most `high`."""
+
+    low: Any
+    high: Any
+    follows: Any  # another shape of the same call was launched just before
+
+
+@gluon.constexpr_function
+def _registers(blocks: int) -> tuple[int, int, int]:
+    """For each thread that chains, that prepares, and that does neither. A block's four warpgroups share 512."""
+    return {1: (176, 136, 24), 2: (216, 136, 24), 4: (248, 200, 56)}[blocks]
+
+
+@gluon.jit
+def _run_chain(stretch: Stretch, states: States, half: gl.tensor, dtype: gl.constexpr, BLOCKS: gl.constexpr) -> None:
+    end, cursor = 0, stretch.cursor
+    while cursor[2] > stretch.low:
+        piece, cursor = next_piece(stretch, cursor)
+        first, end = ptx.uniform(end), ptx.uniform(end + ((piece.end - piece.start + 63) >> 6))
+        state = load_state(states, stretch, piece, half)
+        for t in range(first, end):
+            if states.checkpoints is not None:
+                store_checkpoint(states.checkpoints, piece, half, piece.start + 64 * (t - first), state)
+            v = buffers.at(VALUES, t, BLOCKS) + (half * MATRIX if BLOCKS == 1 else 0)
+            prepared = buffers.record_at(t, gl.program_id(0), BLOCKS)
+            tile = chain.Inputs(buffers.at(KEYS, t, BLOCKS), buffers.at(QUERIES, t, BLOCKS), v, prepared)
+            s = narrow(state, dtype)
+            buffers.wait(READY, t, BLOCKS)
+            if BLOCKS == 1:
+                state = chain.lean_step(state, s, tile)
+            else:
+                state = chain.fast_step(state, s, tile, BLOCKS == 4)
+            buffers.release(t, BLOCKS)
+        if states.checkpoints is not None:
+            if ((piece.end - piece.start) & 63 == 0) & (not piece.pauses):
+                store_checkpoint(states.checkpoints, piece, half, piece.end, state)
+        store_state(states, stretch, piece, half, state)
+
+
+@gluon.jit
+def _run_preparer(
+    warp: gl.tensor,
+    tiles: gl.tensor,
+    scale: gl.tensor,
+    dtype: gl.constexpr,
+    NORMALIZE: gl.constexpr,
+    BLOCKS: gl.constexpr,
+) -> None:
+    """In a cluster four warpgroups take the tiles in turns."""
+    preparer = 0 if BLOCKS == 1 else (warp >> 2) - 1
+    vectors = buffers.vectors_at(preparer, BLOCKS)
+    for t in range(2 * preparer + (gl.program_id(0) & 1), tiles, 1 if BLOCKS == 1 else 4):
+        k, q, gates = buffers.at(KEYS, t, BLOCKS), buffers.at(QUERIES, t, BLOCKS), buffers.at(GATES, t, BLOCKS)
+        at = buffers.record_at(t, gl.program_id(0), BLOCKS)
+        buffers.wait(KEYED, t, BLOCKS)
+        n, p, rows, scales = prepare.score(k, q, gates, vectors, scale, dtype, NORMALIZE)
+        buffers.wait(RELEASED, t - buffers.record_distances(BLOCKS)[0], BLOCKS)
+        inverse.store(at, n)  # borrows the place of the record's matrices
+        prepare.store_scales(at, scales, dtype)
+        ptx.sync_warpgroup()
+        update, readout = prepare.solve(at, warp & 3, p, rows, vectors, dtype)
+        ptx.sync_warpgroup()
+        record.store_matrix(at, record.UPDATE, update)
+        record.store_matrix(at, record.READOUT, readout)
+        ptx.arrive(buffers.barrier(PREPARED, t, BLOCKS))
+
+
+@gluon.jit
+def _run_copies(
+    warp: gl.tensor, stretch: Stretch, out: PerToken, gates: Gates, group: gl.tensor, BLOCKS: gl.constexpr
+) -> None:
+    if warp == 12:
+        each_tile(stretch, copies.feed_keys, (group, gates, BLOCKS))
+    elif warp == 13:
+        copies.share_records(stretch.tiles, out.pointer.dtype.element_ty, BLOCKS)
+    elif (warp == 14) & copies.chains(BLOCKS):
+        each_tile(stretch, copies.feed_values, (BLOCKS,))
+        if stretch.batch.offsets is not None and gl.program_id(0) == 0:
+            copies.fill_margins(stretch, out)
+    elif (warp == 15) & copies.chains(BLOCKS):
+        each_tile(stretch, copies.store_output, (BLOCKS,))
+
+
+@gluon.jit
+def gated_delta_forward(
+    k_map: gl.base_value,
+    q_map: gl.base_value,
+    v_map: gl.base_value,
+    out_map: gl.base_value,
+    out: PerToken,
+    gates: Gates,
+    batch: Batch,
+    states: States,
+    turn: Turn,
+    group: gl.tensor,
+    scale: gl.tensor,
+    NORMALIZE: gl.constexpr,
+    BLOCKS: gl.constexpr,
+) -> None:
+    """Each block has 16 warps. `group` is HV / H."""
+    dtype: gl.constexpr = out.pointer.dtype.element_ty
+    warp = ptx.warp()
+    buffers.initialize(warp, BLOCKS)
+    if warp == 1:
+        for name in gl.static_range(4):
+            ptx.do("prefetch.tensormap [$1];", ",l", (copies.tensor_map(name),))
+    ptx.do("barrier.cluster.arrive.relaxed.aligned;")
+
+    # The next kernel may start once this one's inputs are there. So a shape that follows has nothing to wait for,
+    # except that it must not end before the one that it follows.
+    if turn.follows == 0:
+        ptx.do("griddepcontrol.wait;")
+    ptx.do("griddepcontrol.launch_dependents;")
+    ptx.do("barrier.cluster.wait.aligned;")  # also empties the L1 cache, so it comes before the first load
+    sound, longest, length = measure_line(batch)
+    runs = (longest > turn.low * length) & (longest <= turn.high * length)
+
+    if ptx.uniform(runs.to(gl.int32)) != 0:
+        stretch = Stretch(batch, *find_stretch(batch, sound, longest, length))
+        if (warp < 4 * buffers.halves(BLOCKS)) & copies.chains(BLOCKS):
+            ptx.take_registers(_registers(BLOCKS)[0])
+            _run_chain(stretch, states, warp >> 2 if BLOCKS == 1 else gl.program_id(0), dtype, BLOCKS)
+        elif (warp >= 4) & (warp < 12) & (gl.program_id(0) >= BLOCKS - 2):
+            ptx.take_registers(_registers(BLOCKS)[1])
+            _run_preparer(warp, stretch.tiles, scale, dtype, NORMALIZE, BLOCKS)
+        else:
+            ptx.yield_registers(_registers(BLOCKS)[2])
+            _run_copies(warp, stretch, out, gates, group, BLOCKS)
+
+    # No block may leave while another can still touch its shared memory. Waiting polls, so only its last warp does.
+    ptx.do("barrier.cluster.arrive.relaxed;")
+    if warp == gl.where(copies.chains(BLOCKS), 15, 13):
+        ptx.do("barrier.cluster.wait;")
+        if gl.program_id(1) + gl.program_id(2) == 0:
+            ptx.do("griddepcontrol.wait;")

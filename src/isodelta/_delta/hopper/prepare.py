@@ -1,0 +1,161 @@
+"""The part of a tile's arithmetic that needs no state, run by one warpgroup.
+
+With q and k scaled to unit length, G the cumulative log gate and D_ij = exp(G_i - G_j):
+
+    X = (I + diag(beta) strict_lower(k k^T * D))^-1
+    update = diag(exp(G_C - G) / |k|) X diag(beta)           k_scale = -exp(G) / |k|
+    readout = scale lower(q k^T * D) X diag(beta)            q_scale = scale exp(G) / |q|
+    decay = exp(G_C)
+
+K and Q themselves stay raw, and their norms enter as fp32 scales. No row of `readout`, `k_scale` or `q_scale` depends
+on a later token, so replaying part of a tile gives the whole tile's bits.
+
+X is found in fp16, whose range suffices for unit vectors only. So without normalisation the same steps run on
+the equivalent rule that has unit keys, strength beta |k|^2 and values v / |k|.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from isodelta._delta import call
+from isodelta._delta.hopper import inverse, mma, ptx, record
+from isodelta._delta.hopper.fragments import (
+    ROWS,
+    cut,
+    halves,
+    indices,
+    load_rows,
+    load_vector,
+    narrow,
+    own_block,
+    store_vector,
+    widen,
+)
+
+LOG2E = gl.constexpr(1.4426950408889634)
+EPSILON = gl.constexpr(call.EPSILON)
+
+# Vectors that a warpgroup's warps exchange, as byte offsets.
+_EXPONENTS, _UPDATE_COLUMNS, _READOUT_COLUMNS, VECTORS_SIZE = (gl.constexpr(256 * i) for i in range(4))
+
+
+@gluon.jit
+def store_gates(gates: gl.tensor, g: gl.tuple, beta: gl.tuple) -> None:
+    """One warp, two neighbouring tokens a lane: write (G in base 2, beta) for each token."""
+    even = g[0] * LOG2E
+    total = even + g[1] * LOG2E
+    for step in gl.static_range(5):
+        total += ptx.from_lower_lane(total, 1 << step)
+    operands = (gates + 16 * ptx.lane(), ptx.from_lower_lane(total, 1) + even, beta[0], total, beta[1])
+    ptx.do("st.shared.v4.f32 [$1], {$2, $3, $4, $5};", ",r,f,f,f,f", operands)
+
+
+@gluon.jit
+def _four_squares(x: gl.tensor) -> gl.tensor:
+    """The sum of the squares of four strips. In bf16 it is taken in pairs: the roundings average out over a row."""
+    a, b, c, d = cut(x)
+    if x.dtype == gl.bfloat16:
+        text: gl.constexpr = """mul.bf16x2 $0, $1, $1; fma.rn.bf16x2 $0, $2, $2, $0;
+            fma.rn.bf16x2 $0, $3, $3, $0; fma.rn.bf16x2 $0, $4, $4, $0;"""
+        return widen(gl.inline_asm_elementwise(text, "=&r,r,r,r,r", [a, b, c, d], gl.bfloat16, True, 2))
+    else:
+        a, b, c, d = widen(a), widen(b), widen(c), widen(d)
+        return gl.fma(d, d, gl.fma(c, c, gl.fma(b, b, a * a)))
+
+
+@gluon.jit
+def _diagonal(x: gl.tensor) -> gl.tensor:
+    a, b, c, d = cut(x)
+    block = own_block()
+    left, right = halves(gl.where(block < 2, gl.where(block == 0, a, b), gl.where(block == 2, c, d)))
+    row, column = indices(8)
+    return gl.sum(gl.where(row % 8 == column, gl.where(row // 8 % 2 == 0, left, right), 0.0), 1)
+
+
+@gluon.jit
+def _log_inverse_norm(squares: gl.tensor, NORMALIZE: gl.constexpr) -> gl.tensor:
+    return -0.5 * ptx.log2(squares + (EPSILON if NORMALIZE else 1e-24))
+
+
+@gluon.jit
+def _key_power(log_k: gl.tensor, beta: gl.tensor) -> gl.tensor:
+    """fp16 cannot hold beta v / |k| for every key. Where it might not, the chain scales the key by a power of two."""
+    log_beta = ptx.log2(beta)
+    wanted = gl.floor(gl.minimum(gl.maximum(log_k + 0.5 * log_beta, -24.0), 10.0))
+    return gl.where((beta > 0.0) & ((log_k + log_beta < -9.0) | (log_k > 2.0)), wanted, 0.0)
+
+
+@gluon.jit
+def score(
+    k_at: gl.tensor,
+    q_at: gl.tensor,
+    gates: gl.tensor,
+    vectors: gl.tensor,
+    scale: gl.tensor,
+    dtype: gl.constexpr,
+    NORMALIZE: gl.constexpr,
+) -> gl.tuple:
+    """Everything that reads K, Q or the gates.
+
+    Returns -diag(beta) (k k^T * D) and q k^T * D, both garbage above the diagonal; the row scales of `update` and
+    `readout`, whose column scales are left in `vectors`; and the chain's scales.
+    """
+    k, queries = mma.locate(k_at), load_rows(q_at, dtype)
+    ptx.pin()
+    kk, qk = mma.gram(k, dtype), mma.with_rows(queries, k)
+    ptx.pin()
+    left, right = halves(queries)
+    log_q = _log_inverse_norm(gl.sum(_four_squares(left) + _four_squares(right), 1), NORMALIZE)
+    row = gl.arange(0, 64, ROWS)
+    total, beta, last = (
+        ptx.load_shared(gates + 8 * row),
+        ptx.load_shared(gates + 8 * row + 4),
+        ptx.load_shared(gates + 8 * 63),
+    )
+    kk = mma.finish(kk, 1)
+    log_k = _log_inverse_norm(_diagonal(kk), NORMALIZE)
+    store_vector(vectors + _EXPONENTS, total - log_k)
+    if NORMALIZE:
+        strength, columns, log_read = beta, beta, log_k
+        q_scale, readout_rows = scale * gl.exp2(total + log_q), 1.0
+    else:
+        norm = gl.exp2(-log_k)
+        strength, columns, log_read = beta * norm * norm, beta * norm, gl.zeros_like(log_k)
+        q_scale, readout_rows = scale * gl.exp2(total), gl.exp2(-log_q)[:, None]
+    store_vector(vectors + _UPDATE_COLUMNS, columns)
+    store_vector(vectors + _READOUT_COLUMNS, columns * scale)
+    # One exponential serves both matrices, so the strength must be possible to divide out again.
+    log_row = log_k + ptx.log2(strength + 1e-12)
+    power = _key_power(log_read, beta) if dtype == gl.float16 else 0.0
+    update_rows = gl.exp2(last - total + log_k - power)[:, None]
+    scales = (-gl.exp2(total + log_read - power), q_scale, gl.exp2(last), power)
+
+    ptx.sync_warpgroup()
+    qk = mma.finish(qk, 0)
+    weight = gl.exp2((total + log_row)[:, None] - load_vector(vectors + _EXPONENTS, 64))  # beta_i D_ij / (|k_i| |k_j|)
+    n = narrow(kk * (weight * -1.0), gl.float16)
+    p = narrow(qk * weight * gl.exp2(log_q - log_row)[:, None], gl.float16)
+    return n, p, (update_rows, readout_rows), scales
+
+
+@gluon.jit
+def solve(
+    n_at: gl.tensor, own: gl.tensor, p: gl.tensor, rows: gl.tuple, vectors: gl.tensor, dtype: gl.constexpr
+) -> gl.tuple:
+    """The strips of `update` and of `readout`."""
+    p, later, update, readout = cut(p), (), (), ()
+    for j in gl.static_range(3, -1, -1):
+        x, px, later = inverse.solve_strip(n_at, own, p[j], later)
+        update = (narrow(x * load_vector(vectors + _UPDATE_COLUMNS + 64 * j, 16) * rows[0], dtype),) + update
+        readout = (narrow(px * load_vector(vectors + _READOUT_COLUMNS + 64 * j, 16) * rows[1], dtype),) + readout
+    return update, readout
+
+
+@gluon.jit
+def store_scales(at: gl.tensor, scales: gl.tuple, dtype: gl.constexpr) -> None:
+    k_scale, q_scale, decay, power = scales
+    store_vector(at + record.K_SCALE, k_scale)
+    store_vector(at + record.Q_SCALE, q_scale)
+    ptx.store_shared(at + record.DECAY + 4 * (ptx.lane() & 3), decay)
+    if dtype == gl.float16:
+        ptx.store_shared(at + record.KEY_POWERS + gl.arange(0, 64, ROWS), power.to(gl.int8))

@@ -1,0 +1,207 @@
+"""Hopper instructions that Gluon lacks, renames between releases, or surrounds with block-wide barriers.
+
+A scalar here is one thread's value, and may differ from its neighbour's. Shared memory is named by byte address.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+
+@gluon.jit
+def do(text: gl.constexpr, constraints: gl.constexpr = None, operands: gl.tuple = None) -> None:
+    """An instruction without a result. Its operands count from $1."""
+    if operands is None:
+        gl.inline_asm_elementwise(text + " // $0", "=r", [], gl.int32, False, 1)
+    else:
+        gl.inline_asm_elementwise(text + " // $0", "=r" + constraints, operands, gl.int32, False, 1)
+
+
+@gluon.jit
+def _do_once(text: gl.constexpr, constraints: gl.constexpr, operands: gl.tuple) -> None:
+    """The same by one thread of the warp."""
+    do("{ .reg .pred p; elect.sync _|p, -1; @p " + text + " }", constraints, operands)
+
+
+@gluon.jit
+def read(name: gl.constexpr) -> gl.tensor:
+    """A special register, or a symbol's address."""
+    return gl.inline_asm_elementwise("mov.u32 $0, " + name + ";", "=r", [], gl.int32, True, 1)
+
+
+@gluon.jit
+def pin() -> None:
+    """ptxas moves no instruction across a performance-monitor event, which otherwise does nothing."""
+    do("pmevent 1;")
+
+
+@gluon.jit
+def remainder(x: gl.tensor, divisor: gl.constexpr) -> gl.tensor:
+    """For x below 2^29. Given `%`, LLVM makes a loop variable of each address that follows, and registers run out."""
+    text: gl.constexpr = "mul.hi.u32 $0, $1, $2; mad.lo.s32 $0, $0, $3, $1;"
+    return gl.inline_asm_elementwise(text, "=&r,r,n,n", [x, (2**32 - 1) // divisor + 1, -divisor], gl.int32, True, 1)
+
+
+@gluon.jit
+def log2(x: gl.tensor) -> gl.tensor:
+    return gl.inline_asm_elementwise("lg2.approx.ftz.f32 $0, $1;", "=f,f", [x], gl.float32, True, 1)
+
+
+# Warps and warpgroups.
+
+
+@gluon.jit
+def lane() -> gl.tensor:
+    return read("%tid.x") & 31
+
+
+@gluon.jit
+def uniform(x: gl.tensor) -> gl.tensor:
+    """Tells ptxas that the whole warp agrees on x, so that what follows from it can live in uniform registers."""
+    return gl.inline_asm_elementwise("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "=r,r", [x], gl.int32, False, 1)
+
+
+@gluon.jit
+def warp() -> gl.tensor:
+    return uniform(read("%tid.x") >> 5)
+
+
+@gluon.jit
+def across_lanes(operation: gl.constexpr, x: gl.tensor) -> gl.tensor:
+    """The "add", "min" or "max" of the warp's int32 values."""
+    return gl.inline_asm_elementwise("redux.sync." + operation + ".s32 $0, $1, -1;", "=r,r", [x], gl.int32, False, 1)
+
+
+@gluon.jit
+def from_lower_lane(x: gl.tensor, distance: gl.constexpr) -> gl.tensor:
+    """Zero where there is no such lane."""
+    text: gl.constexpr = "{ .reg .pred p; shfl.sync.up.b32 $0|p, $1, $2, 0, -1; @!p mov.b32 $0, 0; }"
+    return gl.inline_asm_elementwise(text, "=f,f,r", [x, distance], gl.float32, False, 1)
+
+
+@gluon.jit
+def sync_warp() -> None:
+    do("bar.warp.sync -1;")
+
+
+@gluon.jit
+def sync_warpgroup() -> None:
+    do("bar.sync $1, 128;", ",r", (read("%tid.x") >> 7,))
+
+
+@gluon.jit
+def take_registers(count: gl.constexpr) -> None:
+    do("setmaxnreg.inc.sync.aligned.u32 $1;", ",n", (count,))
+
+
+@gluon.jit
+def yield_registers(count: gl.constexpr) -> None:
+    do("setmaxnreg.dec.sync.aligned.u32 $1;", ",n", (count,))
+
+
+# Barriers in shared memory. A warp arrives once, for all its threads.
+
+
+@gluon.jit
+def init_barrier(barrier: gl.tensor, arrivals: gl.constexpr) -> None:
+    _do_once("mbarrier.init.shared::cta.b64 [$1], $2;", ",r,r", (barrier, arrivals))
+
+
+@gluon.jit
+def wait(barrier: gl.tensor, parity: gl.tensor) -> None:
+    text: gl.constexpr = "{ .reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [$1], $2; @!p bra again; }"
+    do(text, ",r,r", (barrier, parity))
+
+
+@gluon.jit
+def arrive(barrier: gl.tensor) -> None:
+    sync_warp()
+    _do_once("mbarrier.arrive.shared::cta.b64 _, [$1];", ",r", (barrier,))
+
+
+@gluon.jit
+def expect(barrier: gl.tensor, size: gl.constexpr) -> None:
+    """Arrive, and make the barrier wait for copies of `size` bytes too."""
+    _do_once("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$1], $2;", ",r,r", (barrier, size))
+
+
+@gluon.jit
+def in_block(address: gl.tensor, rank: gl.tensor) -> gl.tensor:
+    """The same place in the shared memory of another block of the cluster."""
+    return gl.inline_asm_elementwise(
+        "mapa.shared::cluster.u32 $0, $1, $2;", "=r,r,r", [address, rank], gl.int32, True, 1
+    )
+
+
+@gluon.jit
+def arrive_remotely(barrier: gl.tensor, wanted: gl.tensor) -> None:
+    """Each lane that wants to, on a barrier from `in_block`."""
+    sync_warp()
+    do("@$2 mbarrier.arrive.shared::cluster.b64 _, [$1];", ",r,b", (barrier, wanted))
+
+
+# The copy engine. `place` is five coordinates of a tensor map.
+
+
+@gluon.jit
+def fence_copy_engine() -> None:
+    """Orders ordinary writes to shared memory before reads by the copy engine or `wgmma`."""
+    do("fence.proxy.async.shared::cta;")
+
+
+@gluon.jit
+def load_box(
+    buffer: gl.tensor, tensor_map: gl.tensor, place: gl.tuple, barrier: gl.tensor, blocks: gl.constexpr
+) -> None:
+    """To this block if `blocks` is 0, else to each block whose bit it sets."""
+    copy: gl.constexpr = "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+    operands: gl.constexpr = " [$1], [$2, {$4, $5, $6, $7, $8}], [$3]"
+    if blocks:
+        text: gl.constexpr = copy + ".multicast::cluster" + operands + ", $9;"
+    else:
+        text: gl.constexpr = copy + operands + ";"
+    _do_once(text, ",r,l,r,r,r,r,r,r,n", (buffer, tensor_map, barrier) + place + (gl.to_tensor(blocks),))
+
+
+@gluon.jit
+def store_box(buffer: gl.tensor, tensor_map: gl.tensor, place: gl.tuple) -> None:
+    text: gl.constexpr = "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [$2, {$3, $4, $5, $6, $7}], [$1];"
+    _do_once(text, ",r,l,r,r,r,r,r", (buffer, tensor_map) + place)
+
+
+@gluon.jit
+def await_stores() -> None:
+    """Until their buffers have been read."""
+    do("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;")
+
+
+@gluon.jit
+def send(source: gl.tensor, target: gl.tensor, size: gl.constexpr, rank: gl.tensor, barrier: gl.tensor) -> None:
+    """Copy bytes to another block, counting them on that block's barrier."""
+    text: gl.constexpr = "cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [$1], [$2], $3, [$4];"
+    _do_once(text, ",r,r,r,r", (in_block(target, rank), source, size, in_block(barrier, rank)))
+
+
+# Plain memory.
+
+
+@gluon.jit
+def load_shared(address: gl.tensor) -> gl.tensor:
+    return gl.inline_asm_elementwise("ld.shared.f32 $0, [$1];", "=f,r", [address], gl.float32, False, 1)
+
+
+@gluon.jit
+def store_shared(address: gl.tensor, x: gl.tensor) -> None:
+    if x.dtype == gl.float32:
+        do("st.shared.f32 [$1], $2;", ",r,f", (address, x))
+    else:
+        do("st.shared.b8 [$1], $2;", ",r,r", (address, x.to(gl.int32)))
+
+
+@gluon.jit
+def store_global(pointer: gl.tensor, x: gl.tensor) -> None:
+    """`gl.store` would take the block's warpgroups for copies of one another, and let only the first one write."""
+    x = x.to(pointer.dtype.element_ty)
+    if x.dtype.primitive_bitwidth == 32:
+        do("st.global.b32 [$1], $2;", ",l,r", (pointer, x.to(gl.int32, bitcast=True)))
+    else:
+        do("st.global.b16 [$1], $2;", ",l,h", (pointer, x.to(gl.int16, bitcast=True)))

@@ -1,0 +1,192 @@
+"""Who computes which tiles. Nothing here affects a bit of the result.
+
+A stream is one sequence for one value head. A team is a few clusters that take neighbouring value heads of one key
+head in step, so that only one of them misses L2 for K and Q. All of a team's possible streams lie end to end on a line,
+counted in tiles, and each team takes an equal stretch of it, no shorter than the longest stream. It works through its
+stretch backwards. So a stream that is cut in two begins at once in one team and ends last in the next, which picks up
+the fp32 state. Blocks start in index order, so a team only ever waits for one that is already running.
+
+The grid is (blocks of a cluster, team size, teams). A bundle is the value heads that a team takes at once.
+"""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from isodelta._delta.hopper import ptx
+
+PAD = gl.constexpr(2)  # tiles added to each stream's length: its state costs time too, and an empty one needs a place
+
+# What becomes of a sequence. The last two read no input, and start from a state of zeros or of NaN.
+LIVE, PADDING, FAULTY = map(gl.constexpr, range(3))
+
+
+class Indices(NamedTuple):
+    pointer: Any
+    stride: Any
+
+
+class Slots(NamedTuple):
+    indices: Indices
+    limit: Any
+
+
+class Batch(NamedTuple):
+    sequences: Any
+    tokens: Any  # in a row of the batch
+    bundles: Any  # value heads / team size
+    offsets: Indices | None
+    initial_slots: Slots | None
+    final_slots: Slots | None
+
+
+class Stretch(NamedTuple):
+    batch: Batch
+    sound: Any  # how many sequences come before the first bad offset
+    low: Any
+    cursor: Any  # (sequence, bundle, position) at its high end
+    tiles: Any
+
+
+class Piece(NamedTuple):
+    """The part of a stream that falls in one stretch."""
+
+    sequence: Any
+    head: Any
+    start: Any  # tokens, counted through the whole batch
+    end: Any
+    status: Any
+    resumes: Any  # another team began the stream
+    pauses: Any  # another team ends it
+
+
+class Tile(NamedTuple):
+    batch_row: Any
+    head: Any
+    start: Any  # in its row of the batch
+    rows: Any
+    live_rows: Any
+
+
+@gluon.jit
+def index(indices: Indices, i: gl.tensor) -> gl.tensor:
+    return gl.load(indices.pointer + i.to(gl.int64) * indices.stride)
+
+
+@gluon.jit
+def _survey(batch: Batch) -> gl.tuple:
+    """How many sequences come before the first bad offset, and a bound on a stream's length on the line."""
+    if batch.offsets is None:
+        return batch.sequences, ((batch.tokens + 63) >> 6) + PAD
+    else:
+        sound, longest, base = batch.sequences, 0, 0
+        while base < batch.sequences:
+            s = gl.minimum(base + ptx.lane(), batch.sequences - 1)
+            first, last = index(batch.offsets, s), index(batch.offsets, s + 1)
+            bad = (first < 0) | (first > last) | (last > batch.tokens)
+            sound = gl.minimum(sound, ptx.across_lanes("min", gl.where(bad, s, sound)))
+            longest = gl.maximum(longest, gl.where(bad, 0, (last >> 6) - (first >> 6)).to(gl.int32))
+            base += 32
+        return sound, ptx.across_lanes("max", longest) + PAD
+
+
+@gluon.jit
+def offset(batch: Batch, sound: gl.tensor, sequence: gl.tensor) -> gl.tensor:
+    """The tokens before a sequence. From the first bad offset on, sequences are empty."""
+    if batch.offsets is None:
+        return sequence * batch.tokens
+    else:
+        return gl.where(sound > 0, index(batch.offsets, gl.minimum(sequence, sound)).to(gl.int32), 0)
+
+
+@gluon.jit
+def _measure(batch: Batch, sound: gl.tensor, sequence: gl.tensor) -> gl.tuple:
+    """A sequence's first and last token, where its streams begin on the line, and the length of each there."""
+    first, last = offset(batch, sound, sequence), offset(batch, sound, sequence + 1)
+    mark = (first >> 6) - (offset(batch, sound, 0) >> 6) + PAD * sequence
+    return first, last, batch.bundles * mark, (last >> 6) - (first >> 6) + PAD
+
+
+@gluon.jit
+def _locate(distance: gl.tensor, bundles: gl.tensor, size: gl.tensor, tiles: gl.tensor) -> gl.tuple:
+    """At a distance into a sequence's streams: the bundle that ends at or after it, and the tiles before it.
+
+    A stream's padding comes before its tiles.
+    """
+    distance = gl.minimum(gl.maximum(distance, 1), bundles * size)
+    bundle = ((distance - 1).to(gl.uint32) // size.to(gl.uint32)).to(gl.int32)
+    return bundle, bundle * tiles + gl.maximum(distance - (bundle + 1) * size + tiles, 0)
+
+
+@gluon.jit
+def measure_line(batch: Batch) -> gl.tuple:
+    """The count of sound sequences, and the lengths of the longest stream and of one bundle's streams together."""
+    sound, longest = _survey(batch)
+    tiles = (offset(batch, sound, batch.sequences) >> 6) - (offset(batch, sound, 0) >> 6)
+    return sound, longest, tiles + PAD * batch.sequences
+
+
+@gluon.jit
+def find_stretch(batch: Batch, sound: gl.tensor, longest: gl.tensor, length: gl.tensor) -> gl.tuple:
+    """The rest of this team's `Stretch`. Each warp works it out for itself, a sequence a lane."""
+    total = batch.bundles * length
+    quota = gl.maximum(gl.cdiv(total, gl.num_programs(2)), longest)
+    low = gl.minimum(gl.program_id(2).to(gl.int64) * quota, total).to(gl.int32)
+    high = low + gl.minimum(quota, total - low)
+
+    sequence, bundle, count, base = 0, 0, 0, 0
+    while base < batch.sequences:
+        s = gl.minimum(base + ptx.lane(), batch.sequences - 1)
+        first, last, begin, size = _measure(batch, sound, s)
+        tiles = gl.where(s == base + ptx.lane(), (last - first + 63) >> 6, 0)
+        _, below = _locate(low - begin, batch.bundles, size, tiles)
+        whole, above = _locate(high - begin, batch.bundles, size, tiles)
+        count += ptx.across_lanes("add", above - below)
+        ends_here = (begin < high) & (high <= begin + batch.bundles * size)
+        sequence, bundle = gl.where(ends_here, s, sequence), gl.where(ends_here, whole, bundle)
+        base += 32
+    return sound, low, (ptx.across_lanes("max", sequence), ptx.across_lanes("max", bundle), high), count
+
+
+@gluon.jit
+def _status(stretch: Stretch, sequence: gl.tensor) -> gl.tensor:
+    batch = stretch.batch
+    status = gl.where(sequence < stretch.sound, LIVE, FAULTY)
+    if batch.final_slots is not None:
+        status = gl.where(index(batch.final_slots.indices, sequence) >= batch.final_slots.limit, FAULTY, status)
+    if batch.initial_slots is not None:
+        slot = index(batch.initial_slots.indices, sequence)
+        status = gl.where(slot < 0, PADDING, gl.where(slot >= batch.initial_slots.limit, FAULTY, status))
+    return status
+
+
+@gluon.jit
+def next_piece(stretch: Stretch, cursor: gl.tuple) -> gl.tuple:
+    """The piece that ends at the cursor, and the cursor before it. There is one while cursor[2] > stretch.low."""
+    sequence, bundle, position = cursor
+    first, last, begin, size = _measure(stretch.batch, stretch.sound, sequence)
+    origin = begin + bundle * size
+    tiles_from = origin + size - ((last - first + 63) >> 6)
+    start = first + 64 * gl.maximum(stretch.low - tiles_from, 0)
+    end = gl.minimum(first + 64 * gl.maximum(position - tiles_from, 0), last)
+    head = bundle * gl.num_programs(1) + gl.program_id(1)
+    piece = Piece(
+        sequence, head, start, end, _status(stretch, sequence), origin < stretch.low, position < origin + size
+    )
+    wraps = bundle == 0
+    return piece, (sequence - wraps.to(gl.int32), gl.where(wraps, stretch.batch.bundles, bundle) - 1, origin)
+
+
+@gluon.jit
+def each_tile(stretch: Stretch, visit: gl.constexpr, arguments: gl.tuple) -> None:
+    """Call `visit(t, tile, *arguments)` for the stretch's tiles, t counting them in the order of work."""
+    t, cursor = 0, stretch.cursor
+    while cursor[2] > stretch.low:
+        piece, cursor = next_piece(stretch, cursor)
+        batch_row = piece.sequence if stretch.batch.offsets is None else 0
+        for start in range(piece.start, piece.end, 64):
+            rows = gl.minimum(piece.end - start, 64)
+            live_rows = gl.where(piece.status == LIVE, rows, 0)
+            visit(t, Tile(batch_row, piece.head, start - batch_row * stretch.batch.tokens, rows, live_rows), *arguments)
+            t += 1

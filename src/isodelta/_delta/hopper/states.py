@@ -1,0 +1,104 @@
+"""A chain's half of a state, 64 value channels by 128 key channels, on its way in and out of global memory."""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from isodelta._delta.hopper import ptx
+from isodelta._delta.hopper.fragments import BLOCK, COLUMNS, ROWS, own_block
+from isodelta._delta.hopper.schedule import FAULTY, LIVE, PADDING, Piece, Slots, Stretch, index
+
+# A flag is raised when it holds this, and its reader lowers it. So new memory needs no launch to clear it.
+RAISED = gl.constexpr(0x5E1F_C1EA_2ED0_F1A6)
+HANDOVER_FLOATS = gl.constexpr(128 * 128 + 32)  # for each cluster: a state, then a flag for each of the chains' warps
+
+
+class Pool(NamedTuple):
+    """States [slots, HV, K, V]. The inner strides are constants, so that a thread needs one address."""
+
+    pointer: Any
+    slot_stride: Any
+    head_stride: Any
+    key_stride: Any
+    value_stride: Any
+
+
+class Checkpoints(NamedTuple):
+    pool: Pool
+    rows: Slots
+
+
+class States(NamedTuple):
+    initial: Pool | None
+    final: Pool | None
+    checkpoints: Checkpoints | None
+    handover: Any
+
+
+@gluon.jit
+def _spread(base: gl.tensor, half: gl.tensor, key_stride: gl.constexpr, value_stride: gl.constexpr) -> gl.tensor:
+    value = gl.arange(0, 64, ROWS)[:, None].to(gl.int64)
+    key = gl.arange(0, 128, COLUMNS)[None, :].to(gl.int64)
+    base += (64 * half + (value & ~8)) * value_stride + (key & 6) * key_stride
+    return base + ((value & 8) * value_stride + (key & ~6) * key_stride)
+
+
+@gluon.jit
+def _pointers(pool: Pool, slot: gl.tensor, head: gl.tensor, half: gl.tensor) -> gl.tensor:
+    base = pool.pointer + slot.to(gl.int64) * pool.slot_stride + head.to(gl.int64) * pool.head_stride
+    return _spread(base, half, pool.key_stride, pool.value_stride)
+
+
+@gluon.jit
+def _handover(states: States, team: gl.tensor, half: gl.tensor) -> gl.tuple:
+    """The state that this team leaves for the next, and this warp's flag for it."""
+    base = states.handover + (team * gl.num_programs(1) + gl.program_id(1)) * HANDOVER_FLOATS
+    return _spread(base, half, 128, 1), base + 128 * 128 + 2 * (4 * half + own_block())
+
+
+@gluon.jit
+def load_state(states: States, stretch: Stretch, piece: Piece, half: gl.tensor) -> gl.tensor:
+    state = gl.zeros([64, 128], gl.float32, BLOCK) + gl.where(piece.status == FAULTY, float("nan"), 0.0)
+    if piece.resumes:
+        pointers, flag = _handover(states, gl.program_id(2) - 1, half)
+        text: gl.constexpr = """{ .reg .pred p; .reg .b64 seen;
+            again: ld.acquire.gpu.global.b64 seen, [$1]; setp.ne.b64 p, seen, $2; @p bra again;
+            bar.warp.sync -1; st.relaxed.gpu.global.b64 [$1], 0; }"""
+        ptx.do(text, ",l,l", (flag, RAISED))
+        state = gl.load(pointers, cache_modifier=".cg")
+    elif states.initial is not None:
+        if piece.status == LIVE:
+            slots = stretch.batch.initial_slots
+            slot = piece.sequence if slots is None else index(slots.indices, piece.sequence)
+            state = gl.load(_pointers(states.initial, slot, piece.head, half)).to(gl.float32)
+    return state
+
+
+@gluon.jit
+def store_state(states: States, stretch: Stretch, piece: Piece, half: gl.tensor, state: gl.tensor) -> None:
+    if piece.pauses:
+        pointers, flag = _handover(states, gl.program_id(2), half)
+        ptx.store_global(pointers, state)
+        ptx.sync_warp()
+        if ptx.lane() == 0:
+            ptx.do("st.release.gpu.global.b64 [$1], $2;", ",l,l", (flag, RAISED))
+    elif states.final is not None:
+        if stretch.batch.final_slots is None:
+            slot, wanted = piece.sequence, piece.status != PADDING
+        else:
+            slot = index(stretch.batch.final_slots.indices, piece.sequence)
+            wanted = (piece.status == LIVE) & (slot >= 0)
+        if wanted:
+            ptx.store_global(_pointers(states.final, slot, piece.head, half), state)
+
+
+@gluon.jit
+def store_checkpoint(
+    checkpoints: Checkpoints, piece: Piece, half: gl.tensor, token: gl.tensor, state: gl.tensor
+) -> None:
+    """`state` is the one before `token`, which begins a tile."""
+    if piece.status == LIVE:
+        row = index(checkpoints.rows.indices, (token >> 6) + piece.sequence)
+        if (row >= 0) & (row < checkpoints.rows.limit):
+            ptx.store_global(_pointers(checkpoints.pool, row, piece.head, half), state)
