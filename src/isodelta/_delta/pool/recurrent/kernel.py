@@ -14,21 +14,32 @@ from isodelta._delta.pool.recurrent.steps import Steps
 
 EPSILON = tl.constexpr(call.EPSILON)
 WARP_FLOATS = 1024  # of the state
-SCAN = tl.constexpr(32)  # indices checked at a time
+SCAN = tl.constexpr(32)  # tokens checked or filled at a time
 NAN = tl.constexpr(0x7FC00000)
 
 
 @triton.jit
-def _spread_sum(x: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
-    """Each element of [R, 2^BITS] becomes its row's pairwise sum.
+def _row_sums(x: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
+    """[R, 2^BITS] to [R, 1, ..., 1], adding neighbours pairwise.
 
-    `tl.sum` would take its order from the tensors' alignment. And a pairwise sum that shrinks the tile loses its
-    layout, which the compiler would then force on the state, with a whole row in every thread.
+    `tl.sum` would take its order from the tensors' alignment. And a pairwise sum that drops axes loses the layout,
+    which the compiler would then force on the state, with a whole row in every thread.
     """
     cube = tl.reshape(x, (x.shape[0],) + (2,) * BITS)
     for axis in tl.static_range(BITS, 0, -1):
-        cube = tl.broadcast_to(tl.sum(cube, axis, keep_dims=True), cube.shape)
-    return tl.reshape(cube, x.shape)
+        cube = tl.sum(cube, axis, keep_dims=True)
+    return cube
+
+
+@triton.jit
+def _spread(sums: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
+    """Back to [R, 2^BITS]."""
+    return tl.reshape(tl.broadcast_to(sums, (sums.shape[0],) + (2,) * BITS), (sums.shape[0], 1 << BITS))
+
+
+@triton.jit
+def _normalized(x: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
+    return x * _spread(tl.rsqrt(_row_sums(x * x, BITS) + EPSILON), BITS)
 
 
 @triton.jit
@@ -38,7 +49,10 @@ def _repeat(x: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _first_fault(cu_seqlens: tl.tensor, count: int, tokens: int) -> tl.tensor:
-    """The first of `count` sequences whose offsets are negative, fall or pass `tokens`; `count` if none does."""
+    """The first of `count` sequences whose offsets are negative, fall or pass `tokens`; `count` if none does.
+
+    Every program runs this, so it counts in 32 bits: in 64 it would take a third more registers.
+    """
     found = tl.zeros((8 * SCAN,), tl.int32) + count
     for first in range(0, count, 8 * SCAN):
         n = first + tl.arange(0, 8 * SCAN)
@@ -106,7 +120,7 @@ def _recur(
     accepted: tl.tensor | None, accepted_n: tl.int64, accepted_max: int,
     HV: tl.constexpr, GROUP: tl.constexpr, K: tl.constexpr, V: tl.constexpr, BITS: tl.constexpr, BV: tl.constexpr,
     COPIES: tl.constexpr, NORMALIZE: tl.constexpr, PER_CHANNEL: tl.constexpr, ROUND_BETA: tl.constexpr,
-    FIRST_SLOT: tl.constexpr, SLOT_PER_TOKEN: tl.constexpr, OVERLAP: tl.constexpr,
+    FIRST_SLOT: tl.constexpr, SLOT_PER_TOKEN: tl.constexpr, OVERLAP: tl.constexpr, ONE_TOKEN: tl.constexpr,
 ) -> None:
     # fmt: on
     """A suffix names the axis of a stride. A packed call has one more sequence, which fills the rows that are left."""
@@ -117,13 +131,22 @@ def _recur(
     rows, columns = program % BLOCKS * BV + tl.arange(0, BV)[:, None], tl.arange(0, BK)[None, :]
     in_v, in_k = (rows < V) | (V % BV == 0), (columns < K) | (K == BK)
     nan = tl.full((), NAN, tl.int32).to(tl.float32, bitcast=True)
-    out += head * out_h + rows
+    row = n if cu_seqlens is None else 0
+    channels = tl.broadcast_to(columns, (COPIES, BK))  # copies give q and k the state's layout, and so spare shuffles
+    q += row * q_b + head // GROUP * q_h + channels
+    k += row * k_b + head // GROUP * k_h + channels
+    v += row * v_b + head * v_h + rows
+    g += row * g_b + head * g_h
+    beta += row * beta_b + head * beta_h
+    out += row * out_b + head * out_h + rows
     if OVERLAP:  # the launch overlaps the end of the kernel before it, whose results may not be read until here
         tl.extra.cuda.gdc_wait()
         tl.extra.cuda.gdc_launch_dependents()
 
     # The sequence's tokens.
-    row, start, length = n, tl.zeros((), tl.int64), tokens
+    start, length = tl.zeros((), tl.int64), tokens
+    if ONE_TOKEN:  # unrolls the loop, and frees its registers
+        length = 1
     if cu_seqlens is not None:
         if n == sequences:
             good = _first_fault(cu_seqlens, sequences, tokens)
@@ -133,8 +156,7 @@ def _recur(
             _fill(out, in_v, out_t, 0, first, 0.0)
             _fill(out, in_v, out_t, last, tokens, tl.where(sound & (good == sequences), 0.0, nan))
             return
-        row, start = tl.zeros((), tl.int64), tl.load(cu_seqlens + n).to(tl.int64)
-        stop = tl.load(cu_seqlens + n + 1)
+        start, stop = tl.load(cu_seqlens + n).to(tl.int64), tl.load(cu_seqlens + n + 1)
         length = tl.where((start >= 0) & (start <= stop) & (stop <= tokens), stop - start, 0).to(tl.int32)
 
     # Its state. The load goes out first, so that the checks below take no time of their own.
@@ -158,13 +180,8 @@ def _recur(
     else:
         state = tl.zeros((BV, BK), tl.float32)
 
-    channels = tl.broadcast_to(columns, (COPIES, BK))  # copies give q and k the state's layout, and so spare shuffles
-    q += row * q_b + start * q_t + head // GROUP * q_h + channels
-    k += row * k_b + start * k_t + head // GROUP * k_h + channels
-    v += row * v_b + start * v_t + head * v_h + rows
-    g += row * g_b + start * g_t + head * g_h
-    beta += row * beta_b + start * beta_t + head * beta_h
-    out += row * out_b + start * out_t
+    q, k, v, out = q + start * q_t, k + start * k_t, v + start * v_t, out + start * out_t
+    g, beta = g + start * g_t, beta + start * beta_t
     a_log, bias, in_g = None, None, True
     if A_log is not None:
         a_log = tl.load(A_log + head)
@@ -221,11 +238,10 @@ def _recur(
                 state = tl.load(snapshots + kept * snapshots_n + parent * snapshots_t, in_v & in_k, 0.0).to(tl.float32)
 
         if NORMALIZE:
-            query *= tl.rsqrt(_spread_sum(query * query, BITS) + EPSILON)
-            key *= tl.rsqrt(_spread_sum(key * key, BITS) + EPSILON)
+            query, key = _normalized(query, BITS), _normalized(key, BITS)
         query, key = _repeat(query, BV), _repeat(key, BV)
         state *= decay
-        state = tl.fma(strength * (value - _spread_sum(state * key, BITS)), key, state)
+        state = tl.fma(strength * (value - _spread(_row_sums(state * key, BITS), BITS)), key, state)
         tl.store(out, scale * tiles._add_neighbours(state * query), in_v)
         out += out_t
 
@@ -266,7 +282,12 @@ def forward(steps: Steps) -> None:
     pool = steps.final if steps.initial is None else steps.initial
     layout = (False, 4) if pool is None else (pool.stride(3) == 1, pool.element_size())
     bits, rows, copies, warps = _tiling(key_dim, value_dim, *layout)
-    overlap = _can_overlap(out.device)
+    overlap, one_token = _can_overlap(out.device), tokens == 1 and steps.cu_seqlens is None
+    options: dict[str, int] = {"num_warps": warps}
+    if overlap:
+        options["launch_pdl"] = True
+        if one_token and copies == 2 and bits == 7:  # it needs 69; with 64, an SM holds all the 32 programs that it may
+            options["maxnreg"] = 64
     by_step = snapshots is not None and snapshots.ndim == 5
     programs = (sequences + (steps.cu_seqlens is not None)) * v_heads * -(-value_dim // rows)
     _launch(
@@ -277,8 +298,10 @@ def forward(steps: Steps) -> None:
         *_rows(steps.g),
         *_rows(steps.beta),
         *_rows(out),
-        *(x if x is None else x.contiguous() for x in (form.A_log, form.dt_bias)),
-        *(x if x is None else float(x) for x in (form.lower_bound, form.beta_scale)),
+        None if form.A_log is None else form.A_log.contiguous(),
+        None if form.dt_bias is None else form.dt_bias.contiguous(),
+        None if form.lower_bound is None else float(form.lower_bound),
+        form.beta_scale,
         *(steps.scale, tokens, sequences, steps.capacity),
         None if steps.cu_seqlens is None else steps.cu_seqlens.contiguous(),
         *_states(steps.initial),
@@ -293,8 +316,8 @@ def forward(steps: Steps) -> None:
         0 if steps.accepted is None or steps.initial_slots is None else steps.initial_slots.shape[1],
         *(v_heads, v_heads // heads, key_dim, value_dim, bits, rows, copies),
         *(steps.normalize, steps.g.ndim == 4, steps.round_beta, steps.first_slot, not by_step, overlap),
-        num_warps=warps,
-        **({"launch_pdl": True} if overlap else {}),
+        one_token,
+        **options,
     )
     if out is not steps.out:
         steps.out.copy_(out)
