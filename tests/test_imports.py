@@ -28,7 +28,15 @@ LAYERS = [
     ["__main__"],
 ]
 # The same inside a family. Modules that are not named here come first.
-FAMILY_LAYERS = [[], ["kernels"], ["cpu", "gpu", "portable", "hopper"], ["cpu_backward"], ["ops"], ["api"], ["slots", "pool", "mode"]]
+FAMILY_LAYERS = [
+    [],
+    ["kernels"],
+    ["cpu", "gpu", "portable", "hopper"],
+    ["cpu_backward"],
+    ["ops"],
+    ["api"],
+    ["slots", "pool", "mode"],
+]
 
 
 def layer(layers, name):

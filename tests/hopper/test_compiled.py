@@ -47,7 +47,7 @@ def test_products_overlap_and_no_loop_spills(name, blocks, monkeypatch, capsys, 
     monkeypatch.setattr(triton.knobs.nvidia, "dump_ptxas_log", True)
     monkeypatch.setattr(triton.knobs.compilation, "always_compile", True)
     call = CALLS[name]
-    arguments = forward.arguments(*forward.describe(call, forward.tensors_of(call, call.k, call.q, call.v, call.out)))
+    arguments = forward.arguments(*forward.describe(call, forward.tensors_of(call)))
     kernel = driver.Variant.of(forward.gated_delta_forward, arguments).compile(blocks)
 
     log = capsys.readouterr().out

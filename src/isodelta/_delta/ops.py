@@ -49,10 +49,11 @@ def run(call: Call) -> None:
 def _allocate(
     k: Tensor, v: Tensor, cu_seqlens: Tensor | None, v_first: bool, keep_state: bool
 ) -> tuple[Tensor, Tensor]:
-    batch, _, v_heads, value_dim = shape = v.shape
+    batch, _, v_heads, value_dim = v.shape
     sequences = batch if cu_seqlens is None else cu_seqlens.shape[0] - 1
     sizes = (value_dim, k.shape[3]) if v_first else (k.shape[3], value_dim)
-    return v.new_empty(shape), v.new_empty((sequences if keep_state else 0, v_heads, *sizes), dtype=torch.float32)
+    out = torch.empty_like(v, memory_format=torch.contiguous_format)
+    return out, v.new_empty((sequences if keep_state else 0, v_heads, *sizes), dtype=torch.float32)
 
 
 def forward(

@@ -30,7 +30,7 @@ class Inputs(NamedTuple):
 @gluon.jit
 def _load_decay(tile: Inputs) -> gl.tensor:
     """From a copy for each lane. ptxas would move a single value to a uniform register, and stall for it at once."""
-    return ptx.load_shared(tile.prepared + record.DECAY + 4 * (ptx.lane() & 3))
+    return ptx.load_shared(tile.prepared + record.DECAY + 16 * (ptx.lane() & 3))
 
 
 @gluon.jit
@@ -65,30 +65,33 @@ def lean_step(state: gl.tensor, s: gl.tensor, tile: Inputs) -> gl.tensor:
 
 
 @gluon.jit
-def fast_step(state: gl.tensor, s: gl.tensor, tile: Inputs, ROOMY: gl.constexpr) -> gl.tensor:
-    """With the arithmetic placed under the products, in 216 registers, or a little faster in 248 if ROOMY."""
+def load_ahead(tile: Inputs, dtype: gl.constexpr) -> gl.tuple:
+    """What `start_fast_step` needs in registers. The previous step's last product hides these loads."""
+    return load_transposed(tile.v, dtype), _load_decay(tile), load_vector(tile.prepared + record.K_SCALE, 64)
+
+
+@gluon.jit
+def start_fast_step(state: gl.tensor, ahead: gl.tuple, tile: Inputs, dtype: gl.constexpr) -> gl.tensor:
+    """With the arithmetic placed under the products, in 216 registers.
+
+    The last product, which makes the new state, is left running.
+    """
     k, q, prepared = mma.locate(tile.keys), mma.locate(tile.queries), mma.locate(tile.prepared)
-    v = load_transposed(tile.v, s.dtype)
-    decay, k_scale = _load_decay(tile), load_vector(tile.prepared + record.K_SCALE, 64)
-    if ROOMY:
-        v = widen(v)
+    v, decay, k_scale = ahead
+    s = narrow(state, dtype)
     sk = mma.with_rows(s, k)
     ptx.pin()
     state = _decayed(state, decay)
     ptx.pin()
     sq = mma.with_rows(s, q)
     ptx.pin()
-    if ROOMY:
-        q_scale = load_vector(tile.prepared + record.Q_SCALE, 64)
-    r = _residual(mma.finish(sk, 1), k_scale, v, s.dtype)
-    if not ROOMY:
-        q_scale = load_vector(tile.prepared + record.Q_SCALE, 64)
+    r = _residual(mma.finish(sk, 1), k_scale, v, dtype)
+    q_scale = load_vector(tile.prepared + record.Q_SCALE, 64)
     u = mma.with_triangle(r, prepared, UPDATE, None)
     ptx.pin()
     o = mma.with_triangle(r, prepared, READOUT, mma.finish(sq, 1) * q_scale)
     ptx.pin()
-    state = mma.with_columns(narrow(mma.finish(u, 1), s.dtype), k, state)
+    state = mma.with_columns(narrow(mma.finish(u, 1), dtype), k, state)
     ptx.pin()
-    store_transposed(tile.v, narrow(mma.finish(o, 1), s.dtype))
-    ptx.pin()
-    return mma.finish(state, 0)
+    store_transposed(tile.v, narrow(mma.finish(o, 1), dtype))
+    return state

@@ -102,24 +102,30 @@ def _load_keys(t: gl.tensor, tile: Tile, head: gl.tensor, BLOCKS: gl.constexpr) 
 
 
 @gluon.jit
+def _load_gates(gates: Gates, tile: Tile, row: gl.tensor) -> gl.tuple:
+    live = row < tile.live_rows
+    g = gl.load(_pointer(gates.g, tile.batch_row, tile.start + row, tile.head), live)
+    return live, g, gl.load(_pointer(gates.beta, tile.batch_row, tile.start + row, tile.head), live)
+
+
+@gluon.jit
+def _apply_gates(gates: Gates, loaded: gl.tuple, a_log: gl.tensor | None, dt_bias: gl.tensor | None) -> gl.tuple:
+    """A row past the sequence's end neither decays nor writes."""
+    live, g, beta = loaded
+    g = log_decay(g, a_log, dt_bias, gates.lower_bound, gates.linear)
+    return gl.where(live, g, 0.0), gl.where(live, strength(beta, gates.beta_scale), 0.0)
+
+
+@gluon.jit
 def feed_keys(t: gl.tensor, tile: Tile, group: gl.tensor, gates: Gates, BLOCKS: gl.constexpr) -> None:
     key_head = tile.head // group
     if _prepares(t, BLOCKS):
-        raw = ()
-        for i in gl.static_range(2):
-            row = 2 * ptx.lane() + i
-            live = row < tile.live_rows
-            g = gl.load(_pointer(gates.g, tile.batch_row, tile.start + row, tile.head), live)
-            raw += ((live, g, gl.load(_pointer(gates.beta, tile.batch_row, tile.start + row, tile.head), live)),)
+        even, odd = _load_gates(gates, tile, 2 * ptx.lane()), _load_gates(gates, tile, 2 * ptx.lane() + 1)
         a_log = None if gates.a_log is None else index(gates.a_log, tile.head)
         dt_bias = None if gates.dt_bias is None else index(gates.dt_bias, tile.head)
-        _load_keys(t, tile, key_head, BLOCKS)
-        decays, strengths = (), ()
-        for i in gl.static_range(2):
-            live, g, beta = raw[i]
-            decays += (gl.where(live, log_decay(g, a_log, dt_bias, gates.lower_bound, gates.linear), 0.0),)
-            strengths += (gl.where(live, strength(beta, gates.beta_scale), 0.0),)
-        prepare.store_gates(buffers.at(GATES, t, BLOCKS), decays, strengths)
+        _load_keys(t, tile, key_head, BLOCKS)  # its wait hides the loads above
+        even, odd = _apply_gates(gates, even, a_log, dt_bias), _apply_gates(gates, odd, a_log, dt_bias)
+        prepare.store_gates(buffers.at(GATES, t, BLOCKS), even, odd)
         ptx.arrive(buffers.barrier(KEYED, t, BLOCKS))
     elif chains(BLOCKS):
         _load_keys(t, tile, key_head, BLOCKS)
@@ -130,19 +136,14 @@ def feed_keys(t: gl.tensor, tile: Tile, group: gl.tensor, gates: Gates, BLOCKS: 
 def _hand_to_chain(t: gl.tensor, at: gl.tensor, dtype: gl.constexpr, BLOCKS: gl.constexpr) -> None:
     """The record is at `at` in this block. fp16 keys first get their powers of two, of which most tiles have none."""
     if dtype == gl.float16:
-        scale_chunk: gl.constexpr = """{ .reg .b32 a, b, c, d, f; mov.b32 f, {$2, $2};
-            ld.shared.v4.b32 {a, b, c, d}, [$1];
-            mul.f16x2 a, a, f; mul.f16x2 b, b, f; mul.f16x2 c, c, f; mul.f16x2 d, d, f;
-            st.shared.v4.b32 [$1], {a, b, c, d}; }"""
         for i in gl.static_range(2):
             row = 32 * i + ptx.lane()
             address = at + record.KEY_POWERS + row
             power = gl.inline_asm_elementwise("ld.shared.s8 $0, [$1];", "=r,r", [address], gl.int32, False, 1)
             if power != 0:
                 factor = (127 + power << 23).to(gl.float32, bitcast=True).to(gl.float16)
-                for chunk in range(16):
-                    address = buffers.at(KEYS, t, BLOCKS) + (chunk >> 3) * MATRIX + 128 * row + 16 * ((chunk ^ row) & 7)
-                    ptx.do(scale_chunk, ",r,h", (address, factor))
+                for half in gl.static_range(2):
+                    ptx.scale_row(buffers.at(KEYS, t, BLOCKS) + half * MATRIX + 128 * row, factor)
                 ptx.fence_copy_engine()
     ptx.arrive(buffers.barrier(READY, t, BLOCKS))
 

@@ -1,6 +1,7 @@
 """The host's side of the forward: describe a call's tensors to the kernel, and launch it."""
 
 import collections
+import dataclasses
 import functools
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ from isodelta._delta.hopper.copies import Gates, PerToken
 from isodelta._delta.hopper.driver import Constant, Pointer, TensorMap
 from isodelta._delta.hopper.kernel import Turn, gated_delta_forward
 from isodelta._delta.hopper.schedule import Batch, Indices, Slots
-from isodelta._delta.hopper.states import HANDOVER_FLOATS, Checkpoints, Pool, States
+from isodelta._delta.hopper.states import HANDOVER_FLOATS, Pool, States
 
 
 class _Form(NamedTuple):
@@ -24,34 +25,43 @@ class _Form(NamedTuple):
     strides: tuple[int, ...]
 
 
-_Arguments: Any = collections.namedtuple("_Arguments", gated_delta_forward.arg_names[:-1])  # type: ignore[misc]
+_Arguments = collections.namedtuple("_Arguments", gated_delta_forward.arg_names[:-1])  # type: ignore[misc]
 
 
 def forward(call: Call) -> None:
+    tensors = tensors_of(call)
+    plan = _plan(call.q.get_device(), *describe(call, tensors))
+    addresses = [0 if x is None else x.data_ptr() for x in tensors]
+    if plan is None or (addresses[0] | addresses[1] | addresses[2] | addresses[3]) % 16:
+        return _forward_otherwise(call)
+    launch, scratch = plan
+    handover = call.q.new_empty(scratch)
+    return launch([*addresses, handover.data_ptr()])
+
+
+def _forward_otherwise(call: Call) -> None:
+    """The copy engine needs dense, aligned rows. Other tensors are copied, and so get the same bits."""
     if call.sequences == 0:
         call.out.zero_()
         return
-    # The copy engine needs dense, aligned rows. Other tensors are copied, and so get the same bits.
-    k, q, v = (x if _mappable(x) else x.clone(memory_format=torch.contiguous_format) for x in (call.k, call.q, call.v))
-    out = call.out if _mappable(call.out) else torch.empty_like(call.out, memory_format=torch.contiguous_format)
-    tensors = tensors_of(call, k, q, v, out)
-    launch, scratch = _plan(q.get_device(), *describe(call, tensors))
-    handover = q.new_empty(scratch)
-    spare = handover.data_ptr()  # an empty tensor has no address, and a tensor map needs one
-    launch([*[0 if x is None else x.data_ptr() or spare for x in tensors], spare])
+    k, q, v, out = (
+        x if _mappable(x.stride()) and x.data_ptr() % 16 == 0 else x.clone(memory_format=torch.contiguous_format)
+        for x in (call.k, call.q, call.v, call.out)
+    )
+    forward(dataclasses.replace(call, k=k, q=q, v=v, out=out))
     if out is not call.out:
         call.out.copy_(out)
 
 
-def _mappable(x: Tensor) -> bool:
-    batch, token, head, channel = x.stride()
-    return channel == 1 and (2 * (batch | token | head) | x.data_ptr()) % 16 == 0
+def _mappable(strides: tuple[int, ...]) -> bool:
+    batch, token, head, channel = strides
+    return channel == 1 and (batch | token | head) % 8 == 0
 
 
-def tensors_of(call: Call, k: Tensor, q: Tensor, v: Tensor, out: Tensor) -> tuple[Tensor | None, ...]:
+def tensors_of(call: Call) -> tuple[Tensor | None, ...]:
     gates = call.g, call.beta, call.gates.A_log, call.gates.dt_bias
     states = call.initial, call.initial_slots, call.final, call.final_slots, call.checkpoints, call.checkpoint_rows
-    return k, q, v, out, *gates, call.cu_seqlens, *states
+    return call.k, call.q, call.v, call.out, *gates, call.cu_seqlens, *states
 
 
 def describe(call: Call, tensors: tuple[Tensor | None, ...]) -> tuple[Any, ...]:
@@ -66,9 +76,11 @@ def _program(variant: driver.Variant, device: int) -> driver.Program:
 
 
 @functools.lru_cache(256)
-def _plan(device: int, *description: Any) -> tuple[driver.Launch, int]:
-    """The launch, and its scratch memory in 16-bit elements. A model's layers share one."""
+def _plan(device: int, *description: Any) -> tuple[driver.Launch, int] | None:
+    """The launch and its scratch in 16-bit elements, if the call can run as it is. A model's layers share one."""
     base = arguments(*description)
+    if base.batch.sequences == 0 or not all(_mappable(strides) for _, _, strides in description[0][:4]):
+        return None
     program = _program(driver.Variant.of(gated_delta_forward, base), device)
     batch, launches = base.batch, []
     chosen = shapes.candidates(
@@ -100,12 +112,21 @@ def arguments(
     gates = Gates._make(
         (_per_token(g), _per_token(beta), _indices(a_log), _indices(dt_bias), *numbers, Constant(linear))
     )
+    handover = Pointer(len(forms), torch.float32)
+    # A tensor without tokens has no address, and its map needs one.
+    maps = (_tile_map(x if tokens else x._replace(pointer=handover)) for x in (k, q, v, out))
     slots = _slots(initial_slots, initial), _slots(final_slots, final)
-    checkpoints = saved and Checkpoints._make((_pool(saved), _slots(saved_rows, saved)))
-    states = States(_pool(initial), _pool(final), checkpoints, Pointer(len(forms), torch.float32))
+    states = States(
+        _pool(initial),
+        _pool(final),
+        _pool(saved),
+        _slots(saved_rows, saved),
+        handover,
+        Constant(True),
+    )
     batch = Batch(sequences, tokens, v_heads, _indices(offsets), *slots)
     rest = Turn(0.0, 1.0, 0), v_heads // heads, float(scale), Constant(normalize)
-    return _Arguments(*map(_tile_map, (k, q, v, out)), _per_token(out), gates, batch, states, *rest)
+    return _Arguments._make((*maps, _per_token(out), gates, batch, states, *rest))
 
 
 def _tile_map(x: _Form) -> TensorMap:

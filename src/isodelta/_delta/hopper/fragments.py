@@ -121,7 +121,8 @@ def store_block(address: gl.tensor, x: gl.tensor, TRANSPOSE: gl.constexpr) -> No
 @gluon.jit
 def load_rows(at: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
     """A 64 x 128 matrix."""
-    lane, like, strips = ptx.lane(), gl.zeros([64, 16], dtype, BLOCK), ()
+    lane, like = ptx.lane(), gl.zeros([64, 16], dtype, BLOCK)
+    strips: gl.tuple = ()
     at += 2048 * own_block() + 128 * (lane & 15) + 16 * (lane >> 4 ^ lane & 7)
     for j in gl.static_range(8):
         strips += (load_block((at ^ 32 * (j % 4)) + j // 4 * MATRIX, like, False),)
@@ -136,7 +137,8 @@ def _transposed_strip(at: gl.tensor, j: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def load_transposed(at: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
-    like, strips = gl.zeros([64, 16], dtype, BLOCK), ()
+    like = gl.zeros([64, 16], dtype, BLOCK)
+    strips: gl.tuple = ()
     for j in gl.static_range(4):
         strips += (load_block(_transposed_strip(at, j), like, True),)
     return glue(strips)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from isodelta._delta.hopper import buffers, chain, copies, inverse, prepare, ptx, record
+from isodelta._delta.hopper import buffers, chain, copies, inverse, mma, prepare, ptx, record
 from isodelta._delta.hopper.buffers import GATES, KEYED, KEYS, PREPARED, QUERIES, READY, RELEASED, VALUES
 from isodelta._delta.hopper.copies import Gates, PerToken
 from isodelta._delta.hopper.fragments import MATRIX, narrow
@@ -37,28 +37,43 @@ def _registers(blocks: int) -> tuple[int, int, int]:
 
 
 @gluon.jit
+def _inputs(t: gl.tensor, half: gl.tensor, BLOCKS: gl.constexpr) -> chain.Inputs:
+    v = buffers.at(VALUES, t, BLOCKS) + (half * MATRIX if BLOCKS == 1 else 0)
+    prepared = buffers.record_at(t, gl.program_id(0), BLOCKS)
+    return chain.Inputs(buffers.at(KEYS, t, BLOCKS), buffers.at(QUERIES, t, BLOCKS), v, prepared)
+
+
+@gluon.jit
+def _load_ahead(t: gl.tensor, half: gl.tensor, dtype: gl.constexpr, BLOCKS: gl.constexpr) -> gl.tuple:
+    tile = _inputs(t, half, BLOCKS)
+    buffers.wait(READY, t, BLOCKS)
+    return chain.load_ahead(tile, dtype)
+
+
+@gluon.jit
 def _run_chain(stretch: Stretch, states: States, half: gl.tensor, dtype: gl.constexpr, BLOCKS: gl.constexpr) -> None:
     end, cursor = 0, stretch.cursor
     while cursor[2] > stretch.low:
         piece, cursor = next_piece(stretch, cursor)
         first, end = ptx.uniform(end), ptx.uniform(end + ((piece.end - piece.start + 63) >> 6))
         state = load_state(states, stretch, piece, half)
-        for t in range(first, end):
-            if states.checkpoints is not None:
-                store_checkpoint(states.checkpoints, piece, half, piece.start + 64 * (t - first), state)
-            v = buffers.at(VALUES, t, BLOCKS) + (half * MATRIX if BLOCKS == 1 else 0)
-            prepared = buffers.record_at(t, gl.program_id(0), BLOCKS)
-            tile = chain.Inputs(buffers.at(KEYS, t, BLOCKS), buffers.at(QUERIES, t, BLOCKS), v, prepared)
-            s = narrow(state, dtype)
-            buffers.wait(READY, t, BLOCKS)
-            if BLOCKS == 1:
-                state = chain.lean_step(state, s, tile)
-            else:
-                state = chain.fast_step(state, s, tile, BLOCKS == 4)
-            buffers.release(t, BLOCKS)
-        if states.checkpoints is not None:
-            if ((piece.end - piece.start) & 63 == 0) & (not piece.pauses):
-                store_checkpoint(states.checkpoints, piece, half, piece.end, state)
+        if first < end:
+            if BLOCKS > 1:
+                ahead = _load_ahead(first, half, dtype, BLOCKS)
+            for t in range(first, end):
+                store_checkpoint(states, piece, half, piece.start + 64 * (t - first), state)
+                tile = _inputs(t, half, BLOCKS)
+                if BLOCKS == 1:
+                    s = narrow(state, dtype)
+                    buffers.wait(READY, t, BLOCKS)
+                    state = chain.lean_step(state, s, tile)
+                else:
+                    state = chain.start_fast_step(state, ahead, tile, dtype)
+                    ahead = _load_ahead(gl.minimum(t + 1, end - 1), half, dtype, BLOCKS)
+                    state = mma.finish(state, 0)
+                buffers.release(t, BLOCKS)
+        if ((piece.end - piece.start) & 63 == 0) & (not piece.pauses):
+            store_checkpoint(states, piece, half, piece.end, state)
         store_state(states, stretch, piece, half, state)
 
 
@@ -78,8 +93,9 @@ def _run_preparer(
         k, q, gates = buffers.at(KEYS, t, BLOCKS), buffers.at(QUERIES, t, BLOCKS), buffers.at(GATES, t, BLOCKS)
         at = buffers.record_at(t, gl.program_id(0), BLOCKS)
         buffers.wait(KEYED, t, BLOCKS)
-        n, p, rows, scales = prepare.score(k, q, gates, vectors, scale, dtype, NORMALIZE)
+        scores, rows, scales = prepare.score(k, q, gates, vectors, scale, dtype, NORMALIZE)
         buffers.wait(RELEASED, t - buffers.record_distances(BLOCKS)[0], BLOCKS)
+        n, p = prepare.weigh(scores, vectors)
         inverse.store(at, n)  # borrows the place of the record's matrices
         prepare.store_scales(at, scales, dtype)
         ptx.sync_warpgroup()
@@ -147,7 +163,7 @@ def gated_delta_forward(
             _run_chain(stretch, states, warp >> 2 if BLOCKS == 1 else gl.program_id(0), dtype, BLOCKS)
         elif (warp >= 4) & (warp < 12) & (gl.program_id(0) >= BLOCKS - 2):
             ptx.take_registers(_registers(BLOCKS)[1])
-            _run_preparer(warp, stretch.tiles, scale, dtype, NORMALIZE, BLOCKS)
+            _run_preparer(warp, ptx.uniform(stretch.tiles), scale, dtype, NORMALIZE, BLOCKS)
         else:
             ptx.yield_registers(_registers(BLOCKS)[2])
             _run_copies(warp, stretch, out, gates, group, BLOCKS)

@@ -46,7 +46,7 @@ def _group(dtype: gl.dtype, form: int, depth: int, width: int, accumulate: bool)
         )
         lines += [
             f"add.s64 b, base, {descriptor};",
-            f"wgmma.mma_async.sync.aligned.m64n{16 * strips}k16.f32.{kind}.{kind} {registers(8 * i, 8 * strips)},",
+            f"wgmma.mma_async.sync.aligned.m64n{16 * strips}k16.f32.{kind}.{kind} {registers(8 * i, 8 * strips)}, "
             f"{a}, b, {int(accumulate or j > 0)}, 1, 1, {transpose};",
         ]
     return "\n".join([*lines, "wgmma.commit_group.sync.aligned; }"])

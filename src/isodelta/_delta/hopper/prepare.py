@@ -40,13 +40,13 @@ _EXPONENTS, _UPDATE_COLUMNS, _READOUT_COLUMNS, VECTORS_SIZE = (gl.constexpr(256 
 
 
 @gluon.jit
-def store_gates(gates: gl.tensor, g: gl.tuple, beta: gl.tuple) -> None:
-    """One warp, two neighbouring tokens a lane: write (G in base 2, beta) for each token."""
-    even = g[0] * LOG2E
-    total = even + g[1] * LOG2E
+def store_gates(gates: gl.tensor, even: gl.tuple, odd: gl.tuple) -> None:
+    """One warp, with (g, beta) of two neighbouring tokens in each lane, writes (G in base 2, beta) for each token."""
+    first = even[0] * LOG2E
+    total = first + odd[0] * LOG2E
     for step in gl.static_range(5):
         total += ptx.from_lower_lane(total, 1 << step)
-    operands = (gates + 16 * ptx.lane(), ptx.from_lower_lane(total, 1) + even, beta[0], total, beta[1])
+    operands = (gates + 16 * ptx.lane(), ptx.from_lower_lane(total, 1) + first, even[1], total, odd[1])
     ptx.do("st.shared.v4.f32 [$1], {$2, $3, $4, $5};", ",r,f,f,f,f", operands)
 
 
@@ -86,6 +86,16 @@ def _key_power(log_k: gl.tensor, beta: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def _dither(row: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
+    """The logarithm of a factor for each row of `update`, within a third of a rounding step of 1.
+
+    With a repeated key and steady gates all rows would otherwise round alike. Their errors would add up instead of
+    averaging out, enough to make the state diverge for beta near 2.
+    """
+    return ((39 * row & 63) - 31.5) * (0.625 / 31.5 * LOG2E / (256 if dtype == gl.bfloat16 else 2048))
+
+
+@gluon.jit
 def score(
     k_at: gl.tensor,
     q_at: gl.tensor,
@@ -97,8 +107,8 @@ def score(
 ) -> gl.tuple:
     """Everything that reads K, Q or the gates.
 
-    Returns -diag(beta) (k k^T * D) and q k^T * D, both garbage above the diagonal; the row scales of `update` and
-    `readout`, whose column scales are left in `vectors`; and the chain's scales.
+    Returns what `weigh` takes; the row scales of `update` and `readout`, whose column scales are left in `vectors`;
+    and the chain's scales.
     """
     k, queries = mma.locate(k_at), load_rows(q_at, dtype)
     ptx.pin()
@@ -127,15 +137,20 @@ def score(
     # One exponential serves both matrices, so the strength must be possible to divide out again.
     log_row = log_k + ptx.log2(strength + 1e-12)
     power = _key_power(log_read, beta) if dtype == gl.float16 else 0.0
-    update_rows = gl.exp2(last - total + log_k - power)[:, None]
+    update_rows = gl.exp2(last - total + log_k - power + _dither(row, dtype))[:, None]
     scales = (-gl.exp2(total + log_read - power), q_scale, gl.exp2(last), power)
 
+    scores = kk, mma.finish(qk, 0), total + log_row, gl.exp2(log_q - log_row)
+    return scores, (update_rows, readout_rows), scales
+
+
+@gluon.jit
+def weigh(scores: gl.tuple, vectors: gl.tensor) -> gl.tuple:
+    """-diag(beta) (k k^T * D) and q k^T * D, both garbage above the diagonal."""
+    kk, qk, exponent, ratio = scores
     ptx.sync_warpgroup()
-    qk = mma.finish(qk, 0)
-    weight = gl.exp2((total + log_row)[:, None] - load_vector(vectors + _EXPONENTS, 64))  # beta_i D_ij / (|k_i| |k_j|)
-    n = narrow(kk * (weight * -1.0), gl.float16)
-    p = narrow(qk * weight * gl.exp2(log_q - log_row)[:, None], gl.float16)
-    return n, p, (update_rows, readout_rows), scales
+    weight = gl.exp2(exponent[:, None] - load_vector(vectors + _EXPONENTS, 64))  # beta_i D_ij / (|k_i| |k_j|)
+    return narrow(kk * (weight * -1.0), gl.float16), narrow(qk * weight * ratio[:, None], gl.float16)
 
 
 @gluon.jit
@@ -143,7 +158,9 @@ def solve(
     n_at: gl.tensor, own: gl.tensor, p: gl.tensor, rows: gl.tuple, vectors: gl.tensor, dtype: gl.constexpr
 ) -> gl.tuple:
     """The strips of `update` and of `readout`."""
-    p, later, update, readout = cut(p), (), (), ()
+    p, later = cut(p), ()
+    update: gl.tuple = ()
+    readout: gl.tuple = ()
     for j in gl.static_range(3, -1, -1):
         x, px, later = inverse.solve_strip(n_at, own, p[j], later)
         update = (narrow(x * load_vector(vectors + _UPDATE_COLUMNS + 64 * j, 16) * rows[0], dtype),) + update
@@ -156,6 +173,6 @@ def store_scales(at: gl.tensor, scales: gl.tuple, dtype: gl.constexpr) -> None:
     k_scale, q_scale, decay, power = scales
     store_vector(at + record.K_SCALE, k_scale)
     store_vector(at + record.Q_SCALE, q_scale)
-    ptx.store_shared(at + record.DECAY + 4 * (ptx.lane() & 3), decay)
+    ptx.store_shared(at + record.DECAY + 16 * (ptx.lane() & 3), decay)
     if dtype == gl.float16:
         ptx.store_shared(at + record.KEY_POWERS + gl.arange(0, 64, ROWS), power.to(gl.int8))

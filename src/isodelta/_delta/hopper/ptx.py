@@ -155,10 +155,7 @@ def load_box(
     """To this block if `blocks` is 0, else to each block whose bit it sets."""
     copy: gl.constexpr = "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
     operands: gl.constexpr = " [$1], [$2, {$4, $5, $6, $7, $8}], [$3]"
-    if blocks:
-        text: gl.constexpr = copy + ".multicast::cluster" + operands + ", $9;"
-    else:
-        text: gl.constexpr = copy + operands + ";"
+    text: gl.constexpr = copy + ".multicast::cluster" + operands + ", $9;" if blocks else copy + operands + ";"
     _do_once(text, ",r,l,r,r,r,r,r,r,n", (buffer, tensor_map, barrier) + place + (gl.to_tensor(blocks),))
 
 
@@ -195,6 +192,19 @@ def store_shared(address: gl.tensor, x: gl.tensor) -> None:
         do("st.shared.f32 [$1], $2;", ",r,f", (address, x))
     else:
         do("st.shared.b8 [$1], $2;", ",r,r", (address, x.to(gl.int32)))
+
+
+@gluon.jit
+def scale_row(address: gl.tensor, factor: gl.tensor) -> None:
+    """Multiply 64 fp16 values in shared memory. The loop stays rolled, for a warp with few registers."""
+    text: gl.constexpr = """{ .reg .b32 a, b, c, d, f, i, at; .reg .pred p; mov.b32 f, {$2, $2}; mov.b32 i, 0;
+        again: .pragma "nounroll";
+        shr.u32 at, $1, 3; add.u32 at, at, i; and.b32 at, at, 112; add.u32 at, at, $1;
+        ld.shared.v4.b32 {a, b, c, d}, [at];
+        mul.f16x2 a, a, f; mul.f16x2 b, b, f; mul.f16x2 c, c, f; mul.f16x2 d, d, f;
+        st.shared.v4.b32 [at], {a, b, c, d};
+        add.u32 i, i, 16; setp.lt.u32 p, i, 128; @p bra again; }"""
+    do(text, ",r,h", (address, factor))
 
 
 @gluon.jit

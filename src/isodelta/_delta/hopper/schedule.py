@@ -16,7 +16,7 @@ from triton.experimental.gluon import language as gl
 
 from isodelta._delta.hopper import ptx
 
-PAD = gl.constexpr(2)  # tiles added to each stream's length: its state costs time too, and an empty one needs a place
+PAD = gl.constexpr(4)  # tiles added to each stream's length: its state costs time too, and an empty one needs a place
 
 # What becomes of a sequence. The last two read no input, and start from a state of zeros or of NaN.
 LIVE, PADDING, FAULTY = map(gl.constexpr, range(3))
@@ -131,7 +131,10 @@ def measure_line(batch: Batch) -> gl.tuple:
 def find_stretch(batch: Batch, sound: gl.tensor, longest: gl.tensor, length: gl.tensor) -> gl.tuple:
     """The rest of this team's `Stretch`. Each warp works it out for itself, a sequence a lane."""
     total = batch.bundles * length
-    quota = gl.maximum(gl.cdiv(total, gl.num_programs(2)), longest)
+    quota = gl.cdiv(total, gl.num_programs(2))
+    # A cut costs about PAD tiles. For less than that, take whole streams, which cuts none if all are as long.
+    whole = gl.cdiv(quota, longest) * longest
+    quota = gl.where((quota < longest) | (whole - quota <= PAD), whole, quota)
     low = gl.minimum(gl.program_id(2).to(gl.int64) * quota, total).to(gl.int32)
     high = low + gl.minimum(quota, total - low)
 
@@ -188,5 +191,6 @@ def each_tile(stretch: Stretch, visit: gl.constexpr, arguments: gl.tuple) -> Non
         for start in range(piece.start, piece.end, 64):
             rows = gl.minimum(piece.end - start, 64)
             live_rows = gl.where(piece.status == LIVE, rows, 0)
-            visit(t, Tile(batch_row, piece.head, start - batch_row * stretch.batch.tokens, rows, live_rows), *arguments)
+            tile = Tile(batch_row, piece.head, start - batch_row * stretch.batch.tokens, rows, live_rows)
+            visit(t, tile, *arguments)
             t += 1

@@ -24,16 +24,13 @@ class Pool(NamedTuple):
     value_stride: Any
 
 
-class Checkpoints(NamedTuple):
-    pool: Pool
-    rows: Slots
-
-
 class States(NamedTuple):
     initial: Pool | None
     final: Pool | None
-    checkpoints: Checkpoints | None
+    checkpoints: Pool | None
+    checkpoint_rows: Slots | None
     handover: Any
+    last: Any  # any constant: Triton 3.6 sees those in the pools only if one follows here
 
 
 @gluon.jit
@@ -94,11 +91,10 @@ def store_state(states: States, stretch: Stretch, piece: Piece, half: gl.tensor,
 
 
 @gluon.jit
-def store_checkpoint(
-    checkpoints: Checkpoints, piece: Piece, half: gl.tensor, token: gl.tensor, state: gl.tensor
-) -> None:
+def store_checkpoint(states: States, piece: Piece, half: gl.tensor, token: gl.tensor, state: gl.tensor) -> None:
     """`state` is the one before `token`, which begins a tile."""
-    if piece.status == LIVE:
-        row = index(checkpoints.rows.indices, (token >> 6) + piece.sequence)
-        if (row >= 0) & (row < checkpoints.rows.limit):
-            ptx.store_global(_pointers(checkpoints.pool, row, piece.head, half), state)
+    if states.checkpoint_rows is not None:
+        if piece.status == LIVE:
+            row = index(states.checkpoint_rows.indices, (token >> 6) + piece.sequence)
+            if (row >= 0) & (row < states.checkpoint_rows.limit):
+                ptx.store_global(_pointers(states.checkpoints, row, piece.head, half), state)
