@@ -65,8 +65,15 @@ def test_repeated_keys_do_not_drift(kind):
 
 
 def test_repeated_keys_that_overshoot(kind):
-    """The bound on o is FLA's error. Errors vary fourfold with the key, and in the state they reach 0.7."""
-    assert_accurate(repeat_key(kind.tokens(1024, 6, 6), 0.01).with_gates(0, 1.9), bound=0.14, state_bound=0.8)
+    """Errors vary threefold with the key. FLA's error in o is 0.14."""
+    assert_accurate(repeat_key(kind.tokens(1024, 6, 6), 0.01).with_gates(0, 1.9), bound=0.08, state_bound=0.25)
+
+
+def test_one_key_that_overshoots_stays_bounded(kind):
+    """If all rows of `update` round alike, their errors add up and some heads diverge."""
+    x = repeat_key(kind.tokens(1024, 12, 12), 0).with_gates(0, 1.9)
+    (o, _), (exact_o, _) = run(x), oracle(x)
+    assert max(relative_error(o[:, :, head], exact_o[:, :, head]) for head in range(12)) < 0.15
 
 
 @pytest.mark.parametrize("beta", [0.05, 1, 1.9, 2])

@@ -13,7 +13,7 @@ rule takes q and k as they come, their lengths go back in as fp32 scales, so the
 import triton
 import triton.language as tl
 
-from isodelta._delta import call, gates
+from isodelta._delta import call, gates, rounding
 from isodelta._delta.portable import tiles
 from isodelta._delta.portable.plan import load_tile
 from isodelta._delta.portable.tiles import TILE, product
@@ -21,13 +21,12 @@ from isodelta._delta.portable.tiles import TILE, product
 EPSILON = tl.constexpr(call.EPSILON)
 TINY = tl.constexpr(1e-30)  # keeps the length of a zero row positive
 FIXED_POINT = tl.constexpr(2.0**48)
-LOG2E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit
 def accumulate(g: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """G in base 2, as the sum of two floats, and G_last - G. Sums of integers do not depend on their order."""
-    fixed = (g * (LOG2E * FIXED_POINT)).to(tl.int64)
+    fixed = (g * (rounding.LOG2E * FIXED_POINT)).to(tl.int64)
     total = tl.cumsum(fixed, 0)
     high = total.to(tl.float32)
     low = (total - high.to(tl.int64)).to(tl.float32)
@@ -178,6 +177,8 @@ def prepare(
     place += head * (window_size + TILE)
     own = (place + token) * tiles.SCALES
     decay = tl.exp2(total)
+    if extras is None and dtype != tl.float32:
+        rest += rounding.dither(token, dtype)
     output_scale, write_scale = scale * q_kept, tl.exp2(rest) * k_unit
     query_scale = decay * q_unit
     if dtype == tl.float16:
