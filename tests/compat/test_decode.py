@@ -413,6 +413,17 @@ def test_slots_past_2_to_the_31_elements():
 
 
 @pytest.mark.gpu
+def test_more_than_2_to_the_31_slots(monkeypatch):
+    monkeypatch.delenv("ISODELTA_CHECK", raising=False)
+    model, slot = Model(torch.device("cuda"), torch.bfloat16, 1, 1, 1, 1), 2**31 + 5
+    x, start = model.logits(2), model.states(1, dtype=torch.bfloat16)
+    pool = start.new_zeros(slot + 1, 1, 1, 1)
+    pool[slot] = start[0]
+    o = update(model, x, pool, model.indices([slot], torch.int64))
+    assert_all_same((o, pool[slot]), (update(model, x, start, None), start[0]))
+
+
+@pytest.mark.gpu
 def test_sliced_arguments_cost_one_launch_and_no_copy():
     model = Model(torch.device("cuda"), torch.bfloat16, 128, 128)
     x, pool, offsets = model.logits(2), model.states(6)[::2], at_offset(model.offsets([1, 1]), 1)

@@ -42,9 +42,10 @@ def _tree(terms: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
-def _add_neighbours(x: tl.tensor) -> tl.tensor:
+def add_neighbours(x: tl.tensor) -> tl.tensor:
+    """[M, n] -> [M, 1]: `pairwise_sum` in whatever layout x has."""
     if x.shape[1] > 1:
-        x = _add_neighbours(tl.sum(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)), 2))
+        x = add_neighbours(tl.sum(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)), 2))
     return x
 
 
@@ -59,10 +60,10 @@ def pairwise_sum(x: tl.tensor, VECTOR: tl.constexpr) -> tl.tensor:
     LANES: tl.constexpr = min(x.shape[1] // HELD, 32)
     # Within threads, within warps, then across them. Narrow loads spread neighbours, which the first stage gathers.
     threads = _tree(columns(tl.reshape(x, (x.numel // HELD, HELD))))
-    warps = _add_neighbours(tl.reshape(threads, (threads.numel // LANES, LANES)))
+    warps = add_neighbours(tl.reshape(threads, (threads.numel // LANES, LANES)))
     warps = tl.reshape(warps, (M, warps.numel // M))
-    if warps.shape[1] > 1 and warps.numel > 64:  # too many for every thread to hold
-        total = _add_neighbours(warps)
+    if warps.shape[1] > 1 and warps.numel > 32:  # too many for every thread to hold
+        total = add_neighbours(warps)
     else:
         total = _tree(columns(warps))[:, None]
     return total

@@ -108,10 +108,10 @@ def _recur(
     beta: tl.tensor, beta_b: tl.int64, beta_t: tl.int64, beta_h: tl.int64,
     out: tl.tensor, out_b: tl.int64, out_t: tl.int64, out_h: tl.int64,
     A_log: tl.tensor | None, dt_bias: tl.tensor | None, lower_bound: float | None, beta_scale: float | None,
-    scale: float, tokens: int, sequences: int, capacity: int, cu_seqlens: tl.tensor | None,
-    initial: tl.tensor | None, initial_count: int, initial_n: tl.int64, INITIAL: tl.constexpr,
-    final: tl.tensor | None, final_count: int, final_n: tl.int64, FINAL: tl.constexpr,
-    snapshots: tl.tensor | None, snapshot_count: int, snapshots_n: tl.int64, SNAPSHOTS: tl.constexpr,
+    scale: float, tokens: tl.int64, sequences: int, capacity: tl.int64, cu_seqlens: tl.tensor | None,
+    initial: tl.tensor | None, initial_count: tl.int64, initial_n: tl.int64, INITIAL: tl.constexpr,
+    final: tl.tensor | None, final_count: tl.int64, final_n: tl.int64, FINAL: tl.constexpr,
+    snapshots: tl.tensor | None, snapshot_count: tl.int64, snapshots_n: tl.int64, SNAPSHOTS: tl.constexpr,
     snapshots_t: tl.int64,
     initial_slots: tl.tensor | None, initial_slots_n: tl.int64, initial_slots_t: tl.int64,
     snapshot_slots: tl.tensor | None, snapshot_slots_n: tl.int64, snapshot_slots_t: tl.int64,
@@ -157,7 +157,7 @@ def _recur(
             _fill(out, in_v, out_t, last, tokens, tl.where(sound & (good == sequences), 0.0, nan))
             return
         start, stop = tl.load(cu_seqlens + n).to(tl.int64), tl.load(cu_seqlens + n + 1)
-        length = tl.where((start >= 0) & (start <= stop) & (stop <= tokens), stop - start, 0).to(tl.int32)
+        length = tl.where((start >= 0) & (start <= stop) & (stop <= tokens), stop - start, 0)
 
     # Its state. The load goes out first, so that the checks below take no time of their own.
     fault, place = length > capacity, n * initial_slots_n
@@ -242,7 +242,7 @@ def _recur(
         query, key = _repeat(query, BV), _repeat(key, BV)
         state *= decay
         state = tl.fma(strength * (value - _spread(_row_sums(state * key, BITS), BITS)), key, state)
-        tl.store(out, scale * tiles._add_neighbours(state * query), in_v)
+        tl.store(out, scale * tiles.add_neighbours(state * query), in_v)
         out += out_t
 
         if snapshots is not None:
