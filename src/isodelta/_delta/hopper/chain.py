@@ -30,7 +30,7 @@ class Inputs(NamedTuple):
 @gluon.jit
 def _load_decay(tile: Inputs) -> gl.tensor:
     """From a copy for each lane. ptxas would move a single value to a uniform register, and stall for it at once."""
-    return ptx.load_shared(tile.prepared + record.DECAY + 16 * (ptx.lane() & 3))
+    return ptx.load_shared(ptx.opaque_add(tile.prepared + record.DECAY, 16 * (ptx.lane() & 3)))
 
 
 @gluon.jit

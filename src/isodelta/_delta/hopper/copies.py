@@ -70,7 +70,7 @@ def tensor_map(name: gl.constexpr) -> gl.tensor:
 @gluon.jit
 def _place(tile: Tile, rows: gl.tensor, head: gl.tensor, half: gl.tensor) -> gl.tuple:
     """Coordinates in a map from `forward._tile_map`, which make the copy engine stop after `rows` rows."""
-    return 64 * half, 64 - rows, tile.start + rows, head, tile.batch_row
+    return gl.to_tensor(64 * half), 64 - rows, tile.start + rows, head, gl.to_tensor(tile.batch_row)
 
 
 @gluon.jit

@@ -161,6 +161,6 @@ def store_vector(at: gl.tensor, x: gl.tensor) -> None:
 @gluon.jit
 def load_vector(at: gl.tensor, width: gl.constexpr) -> gl.tensor:
     """As a scale for each column."""
-    address = at + 16 * (ptx.lane() & 3) + 4 * (gl.arange(0, width, COLUMNS) & 0b110000)
+    address = ptx.opaque_add(at, 16 * (ptx.lane() & 3)) + 4 * (gl.arange(0, width, COLUMNS) & 0b110000)
     text: gl.constexpr = "ld.shared.v4.f32 {$0, $1, $2, $3}, [$4];"
     return gl.inline_asm_elementwise(text, "=f,=f,=f,=f,r,r,r,r", [address], gl.float32, False, 4)[None, :]

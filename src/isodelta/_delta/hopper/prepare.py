@@ -31,8 +31,8 @@ from isodelta._delta.hopper.fragments import (
     store_vector,
     widen,
 )
+from isodelta._delta.rounding import LOG2E, dither
 
-LOG2E = gl.constexpr(1.4426950408889634)
 EPSILON = gl.constexpr(call.EPSILON)
 
 # Vectors that a warpgroup's warps exchange, as byte offsets.
@@ -86,16 +86,6 @@ def _key_power(log_k: gl.tensor, beta: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _dither(row: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
-    """The logarithm of a factor for each row of `update`, within a third of a rounding step of 1.
-
-    With a repeated key and steady gates all rows would otherwise round alike. Their errors would add up instead of
-    averaging out, enough to make the state diverge for beta near 2.
-    """
-    return ((39 * row & 63) - 31.5) * (0.625 / 31.5 * LOG2E / (256 if dtype == gl.bfloat16 else 2048))
-
-
-@gluon.jit
 def score(
     k_at: gl.tensor,
     q_at: gl.tensor,
@@ -137,7 +127,7 @@ def score(
     # One exponential serves both matrices, so the strength must be possible to divide out again.
     log_row = log_k + ptx.log2(strength + 1e-12)
     power = _key_power(log_read, beta) if dtype == gl.float16 else 0.0
-    update_rows = gl.exp2(last - total + log_k - power + _dither(row, dtype))[:, None]
+    update_rows = gl.exp2(last - total + log_k - power + dither(row, dtype))[:, None]
     scales = (-gl.exp2(total + log_read - power), q_scale, gl.exp2(last), power)
 
     scores = kk, mma.finish(qk, 0), total + log_row, gl.exp2(log_q - log_row)

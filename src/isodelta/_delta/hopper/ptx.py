@@ -42,6 +42,18 @@ def remainder(x: gl.tensor, divisor: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
+def opaque_add(a: gl.tensor, b: gl.tensor) -> gl.tensor:
+    """LLVM would regroup the sum into parts that it can hoist out of loops, where each costs a register."""
+    return gl.inline_asm_elementwise("add.s32 $0, $1, $2;", "=r,r,r", [a, b], gl.int32, True, 1)
+
+
+@gluon.jit
+def thread_here() -> gl.tensor:
+    """The thread's index, read in place, so that nothing computed from it is hoisted out of a loop."""
+    return gl.inline_asm_elementwise("mov.u32 $0, %tid.x;", "=r", [], gl.int32, False, 1)
+
+
+@gluon.jit
 def log2(x: gl.tensor) -> gl.tensor:
     return gl.inline_asm_elementwise("lg2.approx.ftz.f32 $0, $1;", "=f,f", [x], gl.float32, True, 1)
 
@@ -208,10 +220,33 @@ def scale_row(address: gl.tensor, factor: gl.tensor) -> None:
 
 
 @gluon.jit
-def store_global(pointer: gl.tensor, x: gl.tensor) -> None:
-    """`gl.store` would take the block's warpgroups for copies of one another, and let only the first one write."""
-    x = x.to(pointer.dtype.element_ty)
-    if x.dtype.primitive_bitwidth == 32:
-        do("st.global.b32 [$1], $2;", ",l,r", (pointer, x.to(gl.int32, bitcast=True)))
+def store_global(pointer: gl.tensor, x: gl.tensor, PAIRS: gl.constexpr) -> None:
+    """`gl.store` would take the block's warpgroups for copies of one another, and let only the first one write.
+
+    With PAIRS, each two neighbouring columns are adjacent and aligned in memory.
+    """
+    WIDE: gl.constexpr = pointer.dtype.element_ty.primitive_bitwidth == 32
+    operands = pointer, x.to(pointer.dtype.element_ty).to(gl.int32 if WIDE else gl.int16, bitcast=True)
+    if WIDE:
+        if PAIRS:
+            gl.inline_asm_elementwise("st.global.v2.b32 [$2], {$4, $5};", "=r,=r,l,l,r,r", operands, gl.int32, False, 2)
+        else:
+            do("st.global.b32 [$1], $2;", ",l,r", operands)
+    elif PAIRS:
+        gl.inline_asm_elementwise("st.global.b32 [$2], $4;", "=r,=r,l,l,r", operands, gl.int32, False, 2)
     else:
-        do("st.global.b16 [$1], $2;", ",l,h", (pointer, x.to(gl.int16, bitcast=True)))
+        do("st.global.b16 [$1], $2;", ",l,h", operands)
+
+
+@gluon.jit
+def load_global(pointer: gl.tensor, PAIRS: gl.constexpr) -> gl.tensor:
+    """PAIRS as above."""
+    dtype: gl.constexpr = pointer.dtype.element_ty
+    if not PAIRS:
+        return gl.load(pointer)
+    elif dtype.primitive_bitwidth == 32:
+        return gl.inline_asm_elementwise(
+            "ld.global.v2.f32 {$0, $1}, [$2];", "=f,=f,l,l", [pointer], gl.float32, False, 2
+        )
+    else:
+        return gl.inline_asm_elementwise("ld.global.b32 $0, [$1];", "=r,l,l", [pointer], dtype.value, False, 2)

@@ -161,7 +161,7 @@ def _status(stretch: Stretch, sequence: gl.tensor) -> gl.tensor:
     if batch.initial_slots is not None:
         slot = index(batch.initial_slots.indices, sequence)
         status = gl.where(slot < 0, PADDING, gl.where(slot >= batch.initial_slots.limit, FAULTY, status))
-    return status
+    return ptx.uniform(status) if batch.initial_slots is not None or batch.final_slots is not None else status
 
 
 @gluon.jit

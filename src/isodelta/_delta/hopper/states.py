@@ -6,7 +6,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from isodelta._delta.hopper import ptx
-from isodelta._delta.hopper.fragments import BLOCK, COLUMNS, ROWS, own_block
+from isodelta._delta.hopper.fragments import BLOCK, indices, own_block
 from isodelta._delta.hopper.schedule import FAULTY, LIVE, PADDING, Piece, Slots, Stretch, index
 
 # A flag is raised when it holds this, and its reader lowers it. So new memory needs no launch to clear it.
@@ -34,24 +34,49 @@ class States(NamedTuple):
 
 
 @gluon.jit
-def _spread(base: gl.tensor, half: gl.tensor, key_stride: gl.constexpr, value_stride: gl.constexpr) -> gl.tensor:
-    value = gl.arange(0, 64, ROWS)[:, None].to(gl.int64)
-    key = gl.arange(0, 128, COLUMNS)[None, :].to(gl.int64)
-    base += (64 * half + (value & ~8)) * value_stride + (key & 6) * key_stride
-    return base + ((value & 8) * value_stride + (key & ~6) * key_stride)
+def _own_elements(half: gl.tensor) -> gl.tuple:
+    """The value and key channel of this thread's first element, and the constant steps from it to each of them."""
+    thread = ptx.thread_here()
+    value, key = indices(128)
+    return 64 * half + 16 * (thread >> 5 & 3) + (thread >> 2 & 7), 2 * (thread & 3), value & 8, key & ~6
 
 
 @gluon.jit
-def _pointers(pool: Pool, slot: gl.tensor, head: gl.tensor, half: gl.tensor) -> gl.tensor:
+def _locate(pool: Pool, slot: gl.tensor, head: gl.tensor, half: gl.tensor) -> gl.tuple:
+    """The pointers, and whether the first is aligned to two elements."""
     base = pool.pointer + slot.to(gl.int64) * pool.slot_stride + head.to(gl.int64) * pool.head_stride
-    return _spread(base, half, pool.key_stride, pool.value_stride)
+    aligned = base.to(gl.int64) & (base.dtype.element_ty.primitive_bitwidth // 4 - 1) == 0
+    value, key, value_steps, key_steps = _own_elements(half)
+    base += value.to(gl.int64) * pool.value_stride + key.to(gl.int64) * pool.key_stride
+    return base + (value_steps.to(gl.int64) * pool.value_stride + key_steps.to(gl.int64) * pool.key_stride), aligned
+
+
+@gluon.jit
+def _load(pool: Pool, slot: gl.tensor, head: gl.tensor, half: gl.tensor) -> gl.tensor:
+    pointers, aligned = _locate(pool, slot, head, half)
+    if pool.key_stride == 1 and pool.value_stride % 2 == 0 and aligned:
+        state = ptx.load_global(pointers, True).to(gl.float32)
+    else:
+        state = ptx.load_global(pointers, False).to(gl.float32)
+    return state
+
+
+@gluon.jit
+def _store(pool: Pool, slot: gl.tensor, head: gl.tensor, half: gl.tensor, state: gl.tensor) -> None:
+    pointers, aligned = _locate(pool, slot, head, half)
+    if pool.key_stride == 1 and pool.value_stride % 2 == 0 and aligned:
+        ptx.store_global(pointers, state, True)
+    else:
+        ptx.store_global(pointers, state, False)
 
 
 @gluon.jit
 def _handover(states: States, team: gl.tensor, half: gl.tensor) -> gl.tuple:
-    """The state that this team leaves for the next, and this warp's flag for it."""
+    """The state that this team leaves for the next, in an order that suits the registers, and this warp's flag."""
     base = states.handover + (team * gl.num_programs(1) + gl.program_id(1)) * HANDOVER_FLOATS
-    return _spread(base, half, 128, 1), base + 128 * 128 + 2 * (4 * half + own_block())
+    value, key, value_steps, key_steps = _own_elements(half)
+    pointers = base + (8 * value + key) + (8 * value_steps + 128 * (key_steps & ~7) + (key_steps & 1))
+    return pointers, base + 128 * 128 + 2 * (4 * half + own_block())
 
 
 @gluon.jit
@@ -63,12 +88,12 @@ def load_state(states: States, stretch: Stretch, piece: Piece, half: gl.tensor) 
             again: ld.acquire.gpu.global.b64 seen, [$1]; setp.ne.b64 p, seen, $2; @p bra again;
             bar.warp.sync -1; st.relaxed.gpu.global.b64 [$1], 0; }"""
         ptx.do(text, ",l,l", (flag, RAISED))
-        state = gl.load(pointers, cache_modifier=".cg")
+        state = ptx.load_global(pointers, True)
     elif states.initial is not None:
         if piece.status == LIVE:
             slots = stretch.batch.initial_slots
             slot = piece.sequence if slots is None else index(slots.indices, piece.sequence)
-            state = gl.load(_pointers(states.initial, slot, piece.head, half)).to(gl.float32)
+            state = _load(states.initial, slot, piece.head, half)
     return state
 
 
@@ -76,7 +101,7 @@ def load_state(states: States, stretch: Stretch, piece: Piece, half: gl.tensor) 
 def store_state(states: States, stretch: Stretch, piece: Piece, half: gl.tensor, state: gl.tensor) -> None:
     if piece.pauses:
         pointers, flag = _handover(states, gl.program_id(2), half)
-        ptx.store_global(pointers, state)
+        ptx.store_global(pointers, state, True)
         ptx.sync_warp()
         if ptx.lane() == 0:
             ptx.do("st.release.gpu.global.b64 [$1], $2;", ",l,l", (flag, RAISED))
@@ -87,7 +112,7 @@ def store_state(states: States, stretch: Stretch, piece: Piece, half: gl.tensor,
             slot = index(stretch.batch.final_slots.indices, piece.sequence)
             wanted = (piece.status == LIVE) & (slot >= 0)
         if wanted:
-            ptx.store_global(_pointers(states.final, slot, piece.head, half), state)
+            _store(states.final, slot, piece.head, half, state)
 
 
 @gluon.jit
@@ -97,4 +122,4 @@ def store_checkpoint(states: States, piece: Piece, half: gl.tensor, token: gl.te
         if piece.status == LIVE:
             row = index(states.checkpoint_rows.indices, (token >> 6) + piece.sequence)
             if (row >= 0) & (row < states.checkpoint_rows.limit):
-                ptx.store_global(_pointers(states.checkpoints, row, piece.head, half), state)
+                _store(states.checkpoints, row, piece.head, half, state)
