@@ -14,3 +14,9 @@ def dither(row: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     averaging out, enough to make the state diverge for beta near 2.
     """
     return ((39 * row & 63) - 31.5) * (0.625 / 31.5 * LOG2E / (256 if dtype == tl.bfloat16 else 2048))
+
+
+@triton.jit
+def wide_dither(row: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Factors that span several rounding steps. They mix better, but must be divided out again after the product."""
+    return 8 * dither(row, dtype)

@@ -10,6 +10,7 @@ The state S is held as V x K, so that it and every other result is the left oper
 import triton
 import triton.language as tl
 
+from isodelta._delta import rounding
 from isodelta._delta.portable import plan, states, tiles
 from isodelta._delta.portable.tiles import TILE, product
 
@@ -42,7 +43,10 @@ def step(
 
     sq *= query_scale[None, :]
     output = product(residual, tl.trans(tiles.load_triangle(matrices, tokens, 1)), sq)
-    written = product(residual, tl.trans(tiles.load_triangle(matrices, tokens, 0)), None).to(dtype)
+    written = product(residual, tl.trans(tiles.load_triangle(matrices, tokens, 0)), None)
+    if dtype != tl.float32:  # undoes the factors with which `prepare` rounded `update`
+        written *= tl.exp2(-rounding.wide_dither(tl.arange(0, TILE), dtype))[None, :]
+    written = written.to(dtype)
     if dtype == tl.float16:
         output_scale, power = tiles.load_pair(scales + tiles.OTHER_SCALES, tokens)
         output *= output_scale[None, :]

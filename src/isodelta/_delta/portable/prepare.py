@@ -178,7 +178,7 @@ def prepare(
     own = (place + token) * tiles.SCALES
     decay = tl.exp2(total)
     if extras is None and dtype != tl.float32:
-        rest += rounding.dither(token, dtype)
+        rest += rounding.wide_dither(token, dtype)
     output_scale, write_scale = scale * q_kept, tl.exp2(rest) * k_unit
     query_scale = decay * q_unit
     if dtype == tl.float16:
