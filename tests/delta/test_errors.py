@@ -117,6 +117,15 @@ def test_checking_names_a_positive_gate(kind):
 
 
 @pytest.mark.usefixtures("checking")
+def test_checking_names_a_negative_strength(kind):
+    x = kind.tokens(9)
+    x.beta[0, 8, 1] = -0.5
+    assert run(x, [0, 8])[0].isfinite().all()
+    with pytest.raises(ValueError, match=r"beta holds -0\.5; it is a write strength, not a logit"):
+        run(x)
+
+
+@pytest.mark.usefixtures("checking")
 def test_checking_names_raw_keys(any_kind):
     x = any_kind.tokens(1024).with_gates(0, 1)
     with pytest.raises(ValueError, match="not finite because the keys k are not normalised"):

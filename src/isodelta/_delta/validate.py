@@ -78,6 +78,12 @@ def values(call: Call) -> None:
             )
         if not call.gates.linear and (wrong := g[g > 0]).numel():
             raise ValueError(f"g holds {wrong[0]:.4g}; it is a log decay, so it must be at most 0")
+    if call.gates.beta_scale is None:
+        beta = call.beta[live_rows(call)]
+        if (wrong := beta[beta < 0]).numel():
+            raise ValueError(
+                f"beta holds {wrong[0]:.4g}; it is a write strength, not a logit, so it must be at least 0"
+            )
 
 
 def divergence(call: Call) -> None:
