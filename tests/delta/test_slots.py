@@ -65,6 +65,19 @@ def test_negative_slot_means_no_request(kind, packed):
     assert_same_results((out.view(o.shape), pool), (o, expected))
 
 
+def test_padding_touches_nothing_before_the_tensors(gpu_kind):
+    """Hopper's tensor maps begin 64 tokens before a tensor. At this stride that is 8 GiB, where nothing is mapped."""
+    x, pool = gpu_kind.tokens(3), gpu_kind.states(2)
+    expected = call_on_pool(gpu_kind, x, [0, 1, 2, 3], pool.clone(), [-1, 0, 9])
+    assert not expected[:, 0].any() and expected[:, 1].isfinite().all() and expected[:, 2].isnan().all()
+    spread = {}
+    for name in "qkv":
+        rows = getattr(x, name)
+        strides = (0, 2**26 if rows.is_cuda else 2**10, *rows.stride()[2:])
+        spread[name] = torch.empty_strided(rows.shape, strides, dtype=rows.dtype, device=rows.device).copy_(rows)
+    assert_same_bits(call_on_pool(gpu_kind, x._replace(**spread), [0, 1, 2, 3], pool, [-1, 0, 9]), expected)
+
+
 def test_sliced_slots(kind):
     x, pool = kind.tokens(328), kind.states(13)
     o, final = run(x, OFFSETS, pool[1:5])

@@ -68,9 +68,9 @@ def tensor_map(name: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def _place(tile: Tile, rows: gl.tensor, head: gl.tensor, half: gl.tensor) -> gl.tuple:
-    """Coordinates in a map from `forward._tile_map`, which make the copy engine stop after `rows` rows."""
-    return gl.to_tensor(64 * half), 64 - rows, tile.start + rows, head, gl.to_tensor(tile.batch_row)
+def _place(tile: Tile, head: gl.tensor, half: gl.tensor) -> gl.tuple:
+    """Coordinates in a map from `forward._tile_map`, which make the copy engine stop after the tile's rows."""
+    return gl.to_tensor(64 * half), 64 - tile.rows, tile.start + tile.rows, head, gl.to_tensor(tile.batch_row)
 
 
 @gluon.jit
@@ -84,7 +84,7 @@ def _load_wide(
 ) -> None:
     at, keyed = buffers.at(ring, t, BLOCKS), buffers.barrier(KEYED, t, BLOCKS)
     for half in gl.static_range(2):
-        ptx.load_box(at + half * MATRIX, tensor_map(ring), _place(tile, tile.live_rows, head, half), keyed, to)
+        ptx.load_box(at + half * MATRIX, tensor_map(ring), _place(tile, head, half), keyed, to)
 
 
 @gluon.jit
@@ -103,7 +103,7 @@ def _load_keys(t: gl.tensor, tile: Tile, head: gl.tensor, BLOCKS: gl.constexpr) 
 
 @gluon.jit
 def _load_gates(gates: Gates, tile: Tile, row: gl.tensor) -> gl.tuple:
-    live = row < tile.live_rows
+    live = row < tile.rows
     g = gl.load(_pointer(gates.g, tile.batch_row, tile.start + row, tile.head), live)
     return live, g, gl.load(_pointer(gates.beta, tile.batch_row, tile.start + row, tile.head), live)
 
@@ -178,7 +178,7 @@ def feed_values(t: gl.tensor, tile: Tile, BLOCKS: gl.constexpr) -> None:
     buffers.wait(STORED, t - buffers.depth(VALUES, BLOCKS), BLOCKS)
     ptx.expect(ready, buffers.halves(BLOCKS) * MATRIX)
     for i in gl.static_range(buffers.halves(BLOCKS)):
-        place = _place(tile, tile.live_rows, tile.head, gl.program_id(0) + i)
+        place = _place(tile, tile.head, gl.program_id(0) + i)
         ptx.load_box(at + i * MATRIX, tensor_map(VALUES), place, ready, 0)
 
 
@@ -186,9 +186,13 @@ def feed_values(t: gl.tensor, tile: Tile, BLOCKS: gl.constexpr) -> None:
 def store_output(t: gl.tensor, tile: Tile, BLOCKS: gl.constexpr) -> None:
     at = buffers.at(VALUES, t, BLOCKS)
     buffers.wait(WRITTEN, t, BLOCKS)
+    if tile.blank:
+        for i in gl.static_range(0, buffers.halves(BLOCKS) * MATRIX, 512):
+            ptx.do("st.shared.v4.b32 [$1], {0, 0, 0, 0};", ",r", (ptx.opaque_add(at, 16 * ptx.lane()) + i,))
     ptx.fence_copy_engine()
+    ptx.sync_warp()
     for i in gl.static_range(buffers.halves(BLOCKS)):
-        ptx.store_box(at + i * MATRIX, tensor_map(OUT), _place(tile, tile.rows, tile.head, gl.program_id(0) + i))
+        ptx.store_box(at + i * MATRIX, tensor_map(OUT), _place(tile, tile.head, gl.program_id(0) + i))
     ptx.await_stores()
     ptx.arrive(buffers.barrier(STORED, t, BLOCKS))
 

@@ -134,7 +134,8 @@ def _tile_map(x: _Form) -> TensorMap:
 
     Two overlapping axes both step by one token: one has 64 entries, and the other names the row after the tile's
     last. A tile of n rows starts at entry 64 - n, so the rest is out of bounds: zeros on a load, dropped on a store.
-    Nothing before x is touched.
+    Nothing before x is touched, provided that n is at least 1: a box that is wholly out of bounds faults if the
+    map's own address, which lies before x, is not mapped.
     """
     batch, tokens, heads, _ = x.shape
     batch_stride, token_stride, head_stride, _ = (2 * stride for stride in x.strides)

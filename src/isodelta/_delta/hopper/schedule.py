@@ -18,7 +18,7 @@ from isodelta._delta.hopper import ptx
 
 PAD = gl.constexpr(4)  # tiles added to each stream's length: its state costs time too, and an empty one needs a place
 
-# What becomes of a sequence. The last two read no input, and start from a state of zeros or of NaN.
+# What becomes of a sequence. The last two read no state: they start from zeros and from NaN.
 LIVE, PADDING, FAULTY = map(gl.constexpr, range(3))
 
 
@@ -66,7 +66,7 @@ class Tile(NamedTuple):
     head: Any
     start: Any  # in its row of the batch
     rows: Any
-    live_rows: Any
+    blank: Any  # its output is zero, whatever its inputs hold
 
 
 @gluon.jit
@@ -190,7 +190,6 @@ def each_tile(stretch: Stretch, visit: gl.constexpr, arguments: gl.tuple) -> Non
         batch_row = piece.sequence if stretch.batch.offsets is None else 0
         for start in range(piece.start, piece.end, 64):
             rows = gl.minimum(piece.end - start, 64)
-            live_rows = gl.where(piece.status == LIVE, rows, 0)
-            tile = Tile(batch_row, piece.head, start - batch_row * stretch.batch.tokens, rows, live_rows)
+            tile = Tile(batch_row, piece.head, start - batch_row * stretch.batch.tokens, rows, piece.status == PADDING)
             visit(t, tile, *arguments)
             t += 1
