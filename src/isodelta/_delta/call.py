@@ -34,7 +34,7 @@ class Call:
 
     States are [slots, HV, K, V] views, of any float dtype; a V-first state is a transposed view. Sequence n reads
     `initial[initial_slots[n]]` and writes `final[final_slots[n]]`, which may be the same memory; without slots, row n.
-    A negative initial slot means no request: the sequence's rows are zero and nothing is read or written. A negative
+    A negative initial slot means no request: the sequence's rows are zero and no state is read or written. A negative
     final slot skips that write.
 
     The state before tile t of sequence n, for t up to length // 64, goes to row

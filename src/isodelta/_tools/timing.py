@@ -25,17 +25,6 @@ def graph_us(call: Callable[[], object], calls: int = 4, replays: int = 9) -> fl
     return statistics.median(a.elapsed_time(b) for a, b in itertools.pairwise(marks)) * 1e3 / calls
 
 
-def eager_us(call: Callable[[], object], calls: int = 20) -> float:
-    """Wall time of back-to-back calls on a GPU: the longer of the host's work and the GPU's."""
-    call()
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    for _ in range(calls):
-        call()
-    torch.cuda.synchronize()
-    return (time.perf_counter() - start) * 1e6 / calls
-
-
 def host_us(call: Callable[[], object], calls: int = 20) -> float:
     """The median time until a call returns: the host's work on a GPU, and the whole call on a CPU."""
     call()

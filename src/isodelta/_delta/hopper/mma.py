@@ -1,7 +1,7 @@
 """A warpgroup's asynchronous matrix products, with the left operand in registers and the right one in shared memory.
 
 Each function starts one group of `wgmma`s, and `finish` waits for groups in the order of their start. Gluon's own
-product cannot skip the zeros of a triangle, and from Triton 3.9 on its wait stops the whole block.
+product cannot skip the zeros of a triangle, and in Triton 3.9 its wait stops the whole block.
 """
 
 from triton.experimental import gluon
