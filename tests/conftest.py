@@ -6,6 +6,8 @@ import zlib
 import pytest
 import torch
 
+from isodelta._core import plans
+
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
@@ -25,6 +27,12 @@ def device(request):
 @pytest.fixture(autouse=True)
 def seeded(request):
     torch.manual_seed(zlib.crc32(request.node.nodeid.encode()))
+
+
+@pytest.fixture(autouse=True)
+def unplanned():
+    """A plan would outlive whatever an earlier test had patched."""
+    plans.forget()
 
 
 @pytest.fixture(autouse=True)

@@ -3,12 +3,13 @@
 import torch
 from torch import Tensor
 
-from isodelta._core import checks, library, rows
+from isodelta._core import checks, library, plans, rows
 from isodelta._norm import api as norm
 from isodelta._rope import api as rope
 from isodelta._rope import ops
 
 
+@plans.planned
 def rope_3d(
     q: Tensor,
     k: Tensor,

@@ -3,12 +3,13 @@
 from torch import Tensor
 
 from isodelta._conv import ops
-from isodelta._core import checks, library
+from isodelta._core import checks, library, plans
 from isodelta._core.checks import FLOATS
 
 MIN_WIDTH, MAX_WIDTH = 2, 8
 
 
+@plans.planned
 def causal_conv1d(
     x: Tensor,
     weight: Tensor,

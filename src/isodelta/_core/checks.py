@@ -7,6 +7,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from isodelta._core import plans
+
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 INDICES = (torch.int32, torch.int64)
 
@@ -69,7 +71,14 @@ def values_wanted(x: Tensor) -> bool:
     """Always on the CPU. On a GPU under ISODELTA_CHECK=1, except while a graph is captured, which forbids a sync."""
     if not x.is_cuda:
         return True
-    return os.environ.get("ISODELTA_CHECK") == "1" and not torch.cuda.is_current_stream_capturing()
+    if not plans.setting(_checking):
+        return False
+    plans.refuse()
+    return not torch.cuda.is_current_stream_capturing()
+
+
+def _checking() -> bool:
+    return os.environ.get("ISODELTA_CHECK") == "1"
 
 
 def offsets(cu_seqlens: Tensor, tokens: int) -> None:

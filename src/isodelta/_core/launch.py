@@ -1,9 +1,12 @@
 """Launching Triton kernels with little host work."""
 
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from isodelta._core import plans
 
 _compiled: dict[tuple[Any, ...], Any] = {}
 _AMD = torch.version.hip is not None  # there Triton also specialises on whether 32-bit offsets reach all of a storage
@@ -36,6 +39,7 @@ class Launcher:
             return
         device = arguments[0].get_device()
         if device < 0:  # Triton's interpreter
+            plans.refuse()
             self.kernel[grid](*arguments, enable_fp_fusion=False, **options)
             return
         key, values = [self, device, *options.items()], list(arguments)
@@ -52,13 +56,23 @@ class Launcher:
                 key.append((value.dtype, address % 16 == 0, _AMD and value.untyped_storage().size() < 2**31))
             else:
                 key.append(type(value))
-        compiled = _compiled.get(lookup := tuple(key))
-        if compiled is None or device != torch._C._cuda_getDevice():
+        compiled: Any = _compiled.get(lookup := tuple(key))
+        elsewhere = device != torch._C._cuda_getDevice()
+        if launched := compiled is None or elsewhere:
             with torch.cuda.device(device):
-                _compiled[lookup] = self.kernel[grid](*arguments, enable_fp_fusion=False, **options)
-            return
-        stream = torch._C._cuda_getCurrentRawStream(device)
-        compiled.run(*grid, stream, compiled.function, compiled.packed_metadata, None, None, None, *values)
+                compiled = _compiled[lookup] = self.kernel[grid](*arguments, enable_fp_fusion=False, **options)
+        if elsewhere or _AMD:
+            plans.refuse()
+        values[:0] = *grid, None, compiled.function, compiled.packed_metadata, None, None, None
+        launch = functools.partial(_launch, compiled.run, device)
+        plans.note(launch, values)
+        if not launched:
+            launch(values)
+
+
+def _launch(run: Any, device: int, values: list[Any]) -> None:
+    values[3] = torch._C._cuda_getCurrentRawStream(device)
+    run(*values)
 
 
 def _is_integer(parameter: Any) -> bool:

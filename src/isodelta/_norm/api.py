@@ -3,17 +3,19 @@
 import torch
 from torch import Tensor
 
-from isodelta._core import checks, library
+from isodelta._core import checks, library, plans
 from isodelta._core.checks import FLOATS
 from isodelta._norm import families, ops
 from isodelta._norm.families import Family
 
 
+@plans.planned
 def l2norm(x: Tensor, eps: float = 1e-6, *, output_dtype: torch.dtype | None = None) -> Tensor:
     """x / sqrt(sum(x^2) + eps), over the last axis, in `output_dtype` or else x's."""
     return l2norm_with_scales(x, eps, output_dtype, False)[0]
 
 
+@plans.planned
 def l2norm_with_scales(x: Tensor, eps: float, output_dtype: torch.dtype | None, wanted: bool) -> tuple[Tensor, ...]:
     """`l2norm`, and if `wanted` the fp32 factor of each row."""
     _check(x, None)
@@ -21,6 +23,7 @@ def l2norm_with_scales(x: Tensor, eps: float, output_dtype: torch.dtype | None, 
     return _apply(x, None, None, "l2", "pairwise", False, eps, output_dtype, wanted)[::2]
 
 
+@plans.planned
 def rms_norm(
     x: Tensor, weight: Tensor | None, eps: float = 1e-6, *, family: Family | None = None, zero_centered: bool = False
 ) -> Tensor:
@@ -38,6 +41,7 @@ def rms_norm(
     return _apply(x, None, weight, "rms", family, zero_centered, eps)[0]
 
 
+@plans.planned
 def add_rms_norm(
     x: Tensor,
     residual: Tensor,
@@ -57,6 +61,7 @@ def add_rms_norm(
     return _apply(x, residual, weight, "add", family, zero_centered, eps)[:2]
 
 
+@plans.planned
 def gated_rms_norm(
     x: Tensor, gate: Tensor, weight: Tensor | None, eps: float = 1e-6, *, activation: str = "silu"
 ) -> Tensor:

@@ -5,6 +5,8 @@ import warnings
 from dataclasses import dataclass, field
 from typing import Literal, get_args
 
+from isodelta._core import plans
+
 Family = Literal["pairwise", "serving_no_residual", "serving_residual_tree"]
 FAMILIES: tuple[Family, ...] = get_args(Family)
 
@@ -37,7 +39,8 @@ def check(family: object, residual: bool) -> None:
 
 def undeclared(residual: bool) -> Family:
     """The family of a call that names none. In parity mode, first complain."""
-    if watches:
+    if plans.setting(watches.__len__):
+        plans.refuse()
         watch = watches[-1]
         problem = (
             f"an RMSNorm {'with' if residual else 'without'} a residual ran in parity mode with no declared family"

@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from isodelta._core import plans
 from isodelta._core.checks import FLOATS
 from isodelta._delta.call import GateForm
 from isodelta.compat import _decode
@@ -9,6 +10,7 @@ from isodelta.compat import _decode
 __all__ = ["fused_sigmoid_gating_delta_rule_update"]
 
 
+@plans.planned
 def fused_sigmoid_gating_delta_rule_update(
     A_log: Tensor,
     a: Tensor,

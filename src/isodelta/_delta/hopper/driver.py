@@ -19,6 +19,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from isodelta._core import plans
 from isodelta._delta.hopper import releases
 from isodelta._delta.hopper.fragments import WARPS
 
@@ -210,6 +211,7 @@ class Launch:
             self._kernels.append((config, byref(config), program.functions[grid[0]], parameters))
 
     def __call__(self, addresses: Sequence[int]) -> None:
+        plans.note(self, addresses)
         cuda, stream = _cuda(), torch._C._cuda_getCurrentRawStream(self._device)
         with self._lock:
             _check(cuda.cuCtxPushCurrent_v2(self._context))

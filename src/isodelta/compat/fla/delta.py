@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from isodelta._core import checks
+from isodelta._core import checks, plans
 from isodelta._core.checks import FLOATS
 from isodelta._delta import api
 from isodelta._delta.call import TILE, GateForm
@@ -13,6 +13,7 @@ from isodelta._delta.pool import Batch
 from isodelta.compat import _chunks, _options
 
 
+@plans.planned
 def chunk_gated_delta_rule(
     q: Tensor,
     k: Tensor,
@@ -75,6 +76,7 @@ def chunk_gated_delta_rule(
     return o, final, h.unflatten(0, (v.shape[0], chunks))
 
 
+@plans.planned
 def fused_recurrent_gated_delta_rule(
     q: Tensor,
     k: Tensor,

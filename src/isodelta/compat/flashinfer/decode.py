@@ -2,13 +2,14 @@
 
 from torch import Tensor
 
-from isodelta._core import checks
+from isodelta._core import checks, plans
 from isodelta._core.checks import FLOATS
 from isodelta._delta.call import GateForm
 from isodelta._delta.pool import Batch
 from isodelta.compat import _decode, _options
 
 
+@plans.planned
 def gated_delta_rule_decode(
     q: Tensor,
     k: Tensor,
@@ -32,6 +33,7 @@ def gated_delta_rule_decode(
     return output, state
 
 
+@plans.planned
 def gated_delta_rule_decode_pretranspose(
     q: Tensor,
     k: Tensor,
@@ -65,6 +67,7 @@ def gated_delta_rule_decode_pretranspose(
     return _advance(batch, output, pool, *slots, intermediate_states_buffer, None, disable_state_update), pool
 
 
+@plans.planned
 def gated_delta_rule_mtp(
     q: Tensor,
     k: Tensor,

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from isodelta._core import checks
+from isodelta._core import checks, plans
 from isodelta._core.checks import FLOATS, INDICES
 from isodelta._delta.call import TILE, GateForm
 from isodelta._delta.pool import FP8, Batch
@@ -13,6 +13,7 @@ from isodelta.compat import _chunks, _options
 STATES = FLOATS + FP8
 
 
+@plans.planned
 def chunk_gated_delta_rule(
     q: Tensor,
     k: Tensor,

@@ -3,13 +3,14 @@
 import torch
 from torch import Tensor
 
-from isodelta._core import checks
+from isodelta._core import checks, plans
 from isodelta._core.checks import INDICES
 from isodelta._delta.call import GateForm
 from isodelta._delta.pool import Batch
 from isodelta.compat import _chunks, _decode, _options
 
 
+@plans.planned
 def chunk_gated_delta_rule(
     q: Tensor,
     k: Tensor,
@@ -78,6 +79,7 @@ def _check_mapped_output(batch: Batch, out: Tensor, rows: Tensor) -> None:
     checks.shape("output_indices", rows, "T", (v.shape[1],))
 
 
+@plans.planned
 def fused_sigmoid_gating_delta_rule_update(
     A_log: Tensor,
     a: Tensor,
@@ -148,6 +150,7 @@ def fused_sigmoid_gating_delta_rule_update(
     return o
 
 
+@plans.planned
 def fused_recurrent_gated_delta_rule_packed_decode(
     mixed_qkv: Tensor,
     a: Tensor,

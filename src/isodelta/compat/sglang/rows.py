@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from isodelta._conv.call import Pool
+from isodelta._core import plans
 from isodelta._fused import rope_3d
 from isodelta._norm.api import l2norm
 from isodelta._rope.api import Rope3DTables
@@ -26,6 +27,7 @@ def fused_ltx25_decoder_rope(
     return rope_3d(q, k, Rope3DTables(cos_t, sin_t, cos_h, sin_h, cos_w, sin_w))
 
 
+@plans.planned
 def causal_conv1d_fn(
     x: Tensor,
     weight: Tensor,
@@ -49,6 +51,7 @@ def causal_conv1d_fn(
     return y.unflatten(0, (-1, output_split_size)).mT.contiguous() if output_split_size else y
 
 
+@plans.planned
 def causal_conv1d_update(
     x: Tensor,
     conv_state: Tensor,

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from isodelta._core import checks
+from isodelta._core import checks, plans
 from isodelta._delta.call import TILE, GateForm
 from isodelta._delta.pool import Batch
 from isodelta.compat import _decode, _options
@@ -11,6 +11,7 @@ from isodelta.compat import _decode, _options
 FIRST_SLOT = 1
 
 
+@plans.planned
 def chunk_gated_delta_rule(
     q: Tensor,
     k: Tensor,
@@ -60,6 +61,7 @@ def _front(buffer: Tensor, v: Tensor) -> Tensor:
     return buffer.view(-1)[: v.numel()].view(v.shape)
 
 
+@plans.planned
 def fused_sigmoid_gating_delta_rule_update(
     A_log: Tensor,
     a: Tensor,
@@ -118,6 +120,7 @@ def fused_sigmoid_gating_delta_rule_update(
     return o, pool
 
 
+@plans.planned
 def fused_recurrent_gated_delta_rule_packed_decode(
     mixed_qkv: Tensor,
     a: Tensor,

@@ -4,10 +4,11 @@ import torch
 from torch import Tensor
 
 from isodelta._conv.call import Pool
-from isodelta._core import checks
+from isodelta._core import checks, plans
 from isodelta.compat import _conv
 
 
+@plans.planned
 def causal_conv1d_fn(
     x: Tensor,
     weight: Tensor,
@@ -28,6 +29,7 @@ def causal_conv1d_fn(
     return _conv.packed(x, weight, bias, activation, query_start_loc, pool)
 
 
+@plans.planned
 def causal_conv1d_update(
     x: Tensor,
     conv_state: Tensor,

@@ -1,0 +1,148 @@
+"""Repeated calls skip their Python. The recorder is tested anywhere with a launcher that moves bytes."""
+
+import ctypes
+import dataclasses
+import threading
+
+import pytest
+import torch
+
+from isodelta._core import plans
+
+
+def move(arguments):
+    ctypes.memmove(*arguments)
+
+
+def launch(target, source):
+    arguments = [target.data_ptr(), source.data_ptr(), source.numel() * source.element_size()]
+    plans.note(move, arguments)
+    move(arguments)
+    return target
+
+
+@pytest.fixture
+def planned(monkeypatch):
+    """Gives the planned function a count of how often its body ran."""
+    monkeypatch.setattr(plans, "_on_gpu", lambda _: True)
+    monkeypatch.setattr(plans, "_current_device", lambda: -1)
+    monkeypatch.setattr(plans, "_allocate", lambda *form: torch.empty_strided(*form[:2], dtype=form[2]))
+
+    def decorate(function):
+        @plans.planned
+        def counted(*arguments, **keywords):
+            counted.runs += 1
+            return function(*arguments, **keywords)
+
+        counted.runs = 0
+        return counted
+
+    return decorate
+
+
+@dataclasses.dataclass
+class Holder:
+    x: torch.Tensor
+
+
+def test_views_results_and_nested_arguments_follow_the_new_tensors(planned):
+    @planned
+    def call(holder, pair, *, out):
+        fresh = launch(holder.x.new_empty(6), holder.x[1:].view(2, 3))
+        launch(out[2:], pair[1].unsqueeze(0))
+        return fresh.view(2, 3).T, None, (out, out[3:], fresh[1:3])
+
+    for _ in range(5):
+        x, y, out = torch.randn(7), torch.randn(3), torch.zeros(9)[4:]
+        turned, nothing, (same, tail, part) = call(Holder(x), (1, y), out=out)
+        assert torch.equal(turned, x[1:].view(2, 3).T) and torch.equal(part, x[2:4]) and nothing is None
+        assert same is out and out.tolist() == [0, 0, *y.tolist()] and tail.data_ptr() == out[3:].data_ptr()
+    assert call.runs == 2
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda x, y: (x.view(2, 8), y, 1),
+        lambda x, y: (x.T, y, 1),
+        lambda x, y: (x.view(torch.int32), y, 1),
+        lambda x, y: (torch.zeros(17)[1:].view(4, 4), y, 1),
+        lambda x, y: (x.requires_grad_(), y, 1),
+        lambda x, y: (x._neg_view(), y, 1),
+        lambda x, y: (x.to_sparse(), y, 1),
+        lambda x, y: (x, x, 1),
+        lambda x, y: (x, None, 1),
+        lambda x, y: (x, y, 2),
+        lambda x, y: (x, y, True),
+        lambda x, y: (x, y, 1.0),
+        lambda x, y: (x, y, object()),
+    ],
+)
+def test_any_other_call_runs_as_written(planned, change):
+    call = planned(lambda x, y, option: None if x.is_sparse else launch(torch.empty(16), x))
+    x, y = torch.randn(4, 4), torch.randn(4, 4)
+    for _ in range(4):
+        call(x, y, 1)
+    assert call.runs == 2
+    call(*change(x, y))
+    assert call.runs == 3
+
+
+def test_tensors_that_were_one_may_part(planned):
+    call = planned(lambda x, y: launch(torch.empty(4), y))
+    x, y = torch.randn(2, 4)
+    for first, second in [(x, x)] * 3 + [(y, y)] + [(x, y)] * 3:
+        assert torch.equal(call(first, second), second)
+    assert call.runs == 3
+
+
+OUTSIDE = torch.ones(4)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda x: launch(torch.empty(4), x).add_(1),
+        lambda x: launch(torch.empty(4), x.T.contiguous()),
+        lambda x: launch(torch.empty(4), x[torch.empty(0, dtype=torch.int64)]),
+        lambda x: launch(torch.empty(4), OUTSIDE),
+        lambda x: (launch(torch.empty(4), x), x.tolist())[0],
+        lambda x: (launch(torch.empty(4), x), torch.empty(1).data_ptr())[0],
+        lambda x: (launch(torch.empty(4), x), plans.refuse()),
+        lambda x: (launch(torch.empty(4), x), OUTSIDE),
+        lambda x: torch.empty(4),
+    ],
+)
+def test_a_call_that_does_anything_else_is_never_skipped(planned, body):
+    call = planned(body)
+    for _ in range(4):
+        call(torch.randn(2, 2))
+    assert call.runs == 4
+
+
+def test_a_plan_holds_only_under_its_settings(planned):
+    rows = []
+    call = planned(lambda x: launch(torch.empty(4), x[plans.setting(rows.__len__)]))
+    x = torch.randn(2, 4)
+    for row in (0, 0, 0, 1, 1, 0, 1):
+        rows[:] = [None] * row
+        assert torch.equal(call(x), x[row])
+    assert call.runs == 3
+
+
+def test_an_error_or_another_thread_leaves_no_trace(planned):
+    failures = [False, True, False]
+
+    @planned
+    def call(x):
+        other = threading.Thread(target=plans.note, args=(pytest.fail, []))
+        other.start()
+        other.join()
+        if failures.pop(0):
+            raise MemoryError
+        return launch(torch.empty(4), x)
+
+    call(x := torch.randn(4))
+    with pytest.raises(MemoryError):
+        call(x)
+    assert all(torch.equal(call(x), x) for _ in range(3)) and call.runs == 3
