@@ -3,7 +3,7 @@
 from isodelta import integrations, nn, reference
 from isodelta._conv.api import causal_conv1d
 from isodelta._core.version import __version__, fingerprint
-from isodelta._delta.api import Gates, gated_delta_rule, gated_delta_rule_path
+from isodelta._delta.api import Gates, gated_delta_rule, gated_delta_rule_path, kimi_delta_attention
 from isodelta._fused import rope_3d
 from isodelta._norm.api import add_rms_norm, gated_rms_norm, l2norm, rms_norm
 from isodelta._norm.families import UndeclaredFamilyWarning
@@ -26,6 +26,7 @@ __all__ = [
     "gated_delta_rule_path",
     "gated_rms_norm",
     "integrations",
+    "kimi_delta_attention",
     "l2norm",
     "nn",
     "parity_mode",

@@ -1,4 +1,4 @@
-"""The public gated delta rule."""
+"""The public delta rules."""
 
 from dataclasses import KW_ONLY, dataclass
 
@@ -18,7 +18,7 @@ class Gates:
                     lower_bound * sigmoid(exp(A_log) * (g + dt_bias))      with `lower_bound`
         strength  = beta_scale * sigmoid(beta)
 
-    `A_log` and `dt_bias` are [HV], and are read at each call.
+    `A_log` is [HV]. So is `dt_bias`, or for KDA [HV * K] or [HV, K]. Both are read at each call.
     """
 
     A_log: Tensor
@@ -65,16 +65,40 @@ def gated_delta_rule(
     Returns:
         o, with v's shape and dtype, and the final state or None.
     """
+    states = (initial_state, output_final_state, state_v_first)
+    return apply(q, k, v, g, beta, gate_form(gates), scale, normalize_qk, cu_seqlens, *states)
+
+
+def kimi_delta_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    *,
+    scale: float | None = None,
+    normalize_qk: bool = True,
+    gates: Gates | None = None,
+    cu_seqlens: Tensor | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    state_v_first: bool = False,
+) -> tuple[Tensor, Tensor | None]:
+    """Kimi Delta Attention (KDA): `gated_delta_rule` with a decay for each key channel, S <- diag(exp(g_t)) S.
+
+    g is [B, T, HV, K], from -inf to 0. The other arguments and the results are those of `gated_delta_rule`.
+    """
+    states = (initial_state, output_final_state, state_v_first)
+    return apply(q, k, v, g, beta, gate_form(gates), scale, normalize_qk, cu_seqlens, *states, per_channel=True)
+
+
+def gate_form(gates: Gates | None) -> GateForm:
     if gates is None:
-        form = GateForm()
-    elif isinstance(gates, Gates):
-        checks.tensor("A_log", gates.A_log, checks.FLOATS)
-        form = GateForm(gates.A_log, gates.dt_bias, gates.lower_bound, checks.number("beta_scale", gates.beta_scale))
-    else:
+        return GateForm()
+    if not isinstance(gates, Gates):
         raise TypeError(f"gates is a {type(gates).__name__}; it must be an isodelta.Gates or None")
-    return apply(
-        q, k, v, g, beta, form, scale, normalize_qk, cu_seqlens, initial_state, output_final_state, state_v_first
-    )
+    checks.tensor("A_log", gates.A_log, checks.FLOATS)
+    return GateForm(gates.A_log, gates.dt_bias, gates.lower_bound, checks.number("beta_scale", gates.beta_scale))
 
 
 def apply(
@@ -90,12 +114,13 @@ def apply(
     initial: Tensor | None,
     keep_state: bool,
     v_first: bool,
+    per_channel: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
-    """`gated_delta_rule`, for callers that fuse only one of the two gates."""
+    """Either rule, also for callers that fuse only one of the two gates."""
     if torch._C._is_any_autocast_enabled():
         q, k, v = map(_autocast, (q, k, v))
-    sequences = validate.tokens(q, k, v, g, beta, cu_seqlens)
-    validate.gates(gates, v)
+    sequences = validate.tokens(q, k, v, g, beta, cu_seqlens, per_channel)
+    gates = validate.gates(gates, v, q.shape[3] if per_channel else None)
     checks.flag("normalize_qk", normalize)
     checks.flag("output_final_state", keep_state)
     checks.flag("state_v_first", v_first)

@@ -15,7 +15,7 @@ class GateForm:
 
     With `A_log` [HV] and x = g + dt_bias, the log decay is -exp(A_log) softplus(x), or with `lower_bound` it is
     lower_bound sigmoid(exp(A_log) x). With `linear` it is log(g). With `beta_scale` the strength is
-    beta_scale sigmoid(beta).
+    beta_scale sigmoid(beta). `dt_bias` has the shape of one token's g: [HV] or [HV, K].
     """
 
     A_log: Tensor | None = None
@@ -49,7 +49,7 @@ class Call:
     q: Tensor  # [B, T, H, K]
     k: Tensor
     v: Tensor  # [B, T, HV, V]; q, k, v and out share a dtype
-    g: Tensor  # [B, T, HV]
+    g: Tensor  # [B, T, HV], or [B, T, HV, K] for a decay in each key channel (KDA)
     beta: Tensor
     out: Tensor
     scale: float
@@ -62,6 +62,10 @@ class Call:
     final_slots: Tensor | None = None
     checkpoints: Tensor | None = None
     checkpoint_rows: Tensor | None = None
+
+    @property
+    def per_channel(self) -> bool:
+        return self.g.ndim == 4
 
     @property
     def sequences(self) -> int:

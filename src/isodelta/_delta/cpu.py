@@ -15,6 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from isodelta._delta import cpu_channels
 from isodelta._delta.call import EPSILON, GATE_FLOOR, TILE, Call, GateForm
 from isodelta._delta.grads import sigmoid, softplus
 
@@ -38,8 +39,9 @@ class Terms(NamedTuple):
     q_length: Tensor | None
     k_length: Tensor | None
     beta: Tensor
-    between: Tensor  # D_ij = exp(G_i - G_j) up to the diagonal, with G the cumulative log decay
-    since_start: Tensor  # exp(G)
+    between: Tensor  # D_ij = exp(G_i - G_j), with G the cumulative log decay; for channels, each level's weights
+    since_start: Tensor  # exp(G), in one column or one for each channel
+    until_end: Tensor  # exp(G_last - G)
     scores: Tensor  # lower(q k^T * D)
     overlaps: Tensor  # k k^T * D
     inverse: Tensor  # (I + diag(beta) strict_lower(overlaps))^-1
@@ -149,7 +151,8 @@ def requests(call: Call, *outputs: Tensor) -> list[Sequence]:
 def _capacity(call: Call) -> int:
     """How many chunks, each with all its heads, to work on at once."""
     key_dim, value_dim = _padded(call.k.shape[3]), _padded(call.v.shape[3])
-    floats = call.v.shape[2] * (CHUNK * (4 * key_dim + 2 * value_dim + 4 * CHUNK) + key_dim * value_dim)
+    rows = 24 if call.per_channel else 4
+    floats = call.v.shape[2] * (CHUNK * (rows * key_dim + 2 * value_dim + 4 * CHUNK) + key_dim * value_dim)
     return max(1, _BLOCK_FLOATS * min(torch.get_num_threads(), 4) // floats)
 
 
@@ -217,9 +220,13 @@ def _keep_checkpoints(call: Call, sequences: list[Sequence], states: Tensor, pos
 
 def gate_values(g: Tensor, beta: Tensor, form: GateForm) -> Tensor:
     """The log decay and the strength, stacked on a last axis, in float64."""
-    g, beta = g.double(), beta.double()
+    return torch.stack((log_decay(g, form), strength(beta, form)), -1)
+
+
+def log_decay(g: Tensor, form: GateForm, per_channel: bool = False) -> Tensor:
+    g = g.double()
     if form.A_log is not None:
-        rate = form.A_log.double().exp()
+        rate = (form.A_log[:, None] if per_channel else form.A_log).double().exp()
         x = g if form.dt_bias is None else g + form.dt_bias.double()
         if form.lower_bound is None:
             g = -rate * softplus(x)
@@ -227,9 +234,11 @@ def gate_values(g: Tensor, beta: Tensor, form: GateForm) -> Tensor:
             g = form.lower_bound * sigmoid(rate * x)
     elif form.linear:
         g = g.log()
-    if form.beta_scale is not None:
-        beta = form.beta_scale * sigmoid(beta)
-    return torch.stack((g.clamp(min=GATE_FLOOR), beta), -1)
+    return g.clamp(min=GATE_FLOOR)
+
+
+def strength(beta: Tensor, form: GateForm) -> Tensor:
+    return beta.double() if form.beta_scale is None else form.beta_scale * sigmoid(beta.double())
 
 
 def _decay(log: Tensor) -> Tensor:
@@ -246,9 +255,6 @@ def product(a: Tensor, b: Tensor, into: Tensor | None = None, sign: int = 1) -> 
 
 def measure(call: Call, window: Window) -> Terms:
     q, k = window.load(call.q).flatten(0, 2), window.load(call.k).flatten(0, 2)
-    gates = gate_values(call.g[window.index], call.beta[window.index], call.gates)
-    g, beta = window.cut(gates, 2, torch.float64).view(k.shape[0], -1, CHUNK, 2).split_with_sizes((1, 1), 3)
-    total, beta = g.cumsum(2), beta.float()
     q_length = k_length = None
     if call.normalize:
         q_length, k_length = ((x * x).sum(2, keepdim=True).add_(EPSILON).sqrt_() for x in (q, k))
@@ -256,19 +262,45 @@ def measure(call: Call, window: Window) -> Terms:
         k /= k_length
     q *= call.scale
 
-    between, since_start, transposed = _decay(total - total.mT), _decay(total), k.mT
-    scores = (product(q, transposed).unsqueeze(1) * between).tril_()
-    overlaps = product(k, transposed).unsqueeze(1) * between
+    decayed = _decayed_by_channel if call.per_channel else _decayed
+    beta, between, since_start, until_end, scores, overlaps = decayed(call, window, q, k)
     # LAPACK is column-major: in the transposed system nothing is copied.
     identity = torch.eye(CHUNK, dtype=k.dtype, device=k.device)
     inverse = torch.linalg.solve_triangular((overlaps * beta).mT, identity, upper=True, unitriangular=True).mT
     q, k = q.unsqueeze(1), k.unsqueeze(1)
-    return Terms(q, k, q_length, k_length, beta, between, since_start, scores, overlaps, inverse)
+    return Terms(q, k, q_length, k_length, beta, between, since_start, until_end, scores, overlaps, inverse)
+
+
+def _decayed(call: Call, window: Window, q: Tensor, k: Tensor) -> tuple[Tensor, ...]:
+    """The fields of `Terms` from beta to overlaps."""
+    gates = gate_values(call.g[window.index], call.beta[window.index], call.gates)
+    g, beta = window.cut(gates, 2, torch.float64).view(k.shape[0], -1, CHUNK, 2).split_with_sizes((1, 1), 3)
+    total, transposed = g.cumsum(2), k.mT
+    between = _decay(total - total.mT)
+    scores = (product(q, transposed).unsqueeze(1) * between).tril_()
+    overlaps = product(k, transposed).unsqueeze(1) * between
+    return beta.float(), between, _decay(total), between[:, :, -1, :, None], scores, overlaps
+
+
+def _decayed_by_channel(call: Call, window: Window, q: Tensor, k: Tensor) -> tuple[Tensor, ...]:
+    """See `cpu_channels`."""
+    count, _, width = k.shape
+    g = window.cut(log_decay(call.g[window.index], call.gates, True), width, torch.float32).flatten(0, 2)
+    beta = window.cut(strength(call.beta[window.index], call.gates).unsqueeze(3), 1, torch.float32)
+    spans = cpu_channels.spans(CHUNK)
+    weights = _decay(product(spans.flatten(0, 1).expand(len(g), -1, -1), g)).view(count, -1, len(spans), CHUNK, width)
+    between = weights[:, :, :-2]
+    queries, keys = ((x[:, None, None] * between).flatten(0, 2) for x in (q, k))
+    scores, overlaps = (
+        cpu_channels.merge(product(x, keys.mT).view(*between.shape[:-1], CHUNK)) for x in (queries, keys)
+    )
+    scores.tril_().diagonal(0, 2, 3).copy_((q * k).sum(2).unsqueeze(1))
+    return beta.view(count, -1, CHUNK, 1), between, weights[:, :, -2], weights[:, :, -1], scores, overlaps
 
 
 def chunks_of(terms: Terms, window: Window) -> Chunks:
-    e, f = terms.since_start, terms.between[:, :, -1, :, None]
-    parts = (terms.k * e, terms.q * e, terms.k * f, terms.inverse * terms.beta.mT, terms.scores, e[:, :, -1:])
+    e, f = terms.since_start, terms.until_end
+    parts = (terms.k * e, terms.q * e, terms.k * f, terms.inverse * terms.beta.mT, terms.scores, e[:, :, -1:].mT)
     return Chunks(*(x.view(len(window.chunks), -1, x.shape[2], x.shape[3]) for x in parts))
 
 

@@ -9,10 +9,12 @@ state that leaves the chunk:
     dq = diag(e) dO S^T + B k;    dk = diag(f) U dS^T - diag(e) dv S^T + B^T q + (H + H^T) k
 """
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
-from isodelta._delta import cpu
+from isodelta._delta import cpu, cpu_channels
 from isodelta._delta.call import Call
 from isodelta._delta.cpu import CHUNK, Window, product
 from isodelta._delta.grads import Grads
@@ -62,6 +64,54 @@ def _dots(a: Tensor, b: Tensor) -> Tensor:
     return (a * b).sum(-1, keepdim=True)
 
 
+class _Partial(NamedTuple):
+    """The gradients that pass through the states, and those of a chunk's two triangles."""
+
+    queries: Tensor
+    read_keys: Tensor
+    write_keys: Tensor
+    through: Tensor  # [K, 1]: the row sums of S * dS
+    out_written: Tensor  # lower(dO U^T)
+    z_written: Tensor  # strict_lower(Z U^T)
+
+
+def _within(q: Tensor, k: Tensor, terms: cpu.Terms, d: _Partial) -> tuple[Tensor, Tensor, Tensor]:
+    """dq, dk and dg.
+
+    Gate t scales whatever passes from before t to t or later. Summing just those terms, rather than taking a
+    difference of running sums, keeps the small gradients of strong gates.
+    """
+    beta, between, since_start, _, scores, overlaps = (x.flatten(0, 1) for x in terms[4:10])
+    passing = (d.out_written * scores - d.z_written * overlaps * beta).tril_(-1).cumsum(2).roll(1, 2)
+    passing[:, :, 0] = 0
+    from_state, to_state = _dots(q, d.queries) + _dots(k, d.read_keys), _dots(k, d.write_keys)
+    across = (passing + from_state).tril_() + to_state.expand_as(passing).triu(1)
+    d_g = across.mT.contiguous().sum(2, keepdim=True) + d.through.mT.sum(2, keepdim=True) * since_start[:, -1:]
+
+    by_scores, by_overlaps = d.out_written * between, d.z_written * between * -beta
+    d_k = product(by_overlaps + by_overlaps.mT, k, product(by_scores.mT, q, d.read_keys + d.write_keys))
+    return product(by_scores, k, d.queries), d_k, d_g
+
+
+def _within_by_channel(q: Tensor, k: Tensor, terms: cpu.Terms, d: _Partial) -> tuple[Tensor, Tensor, Tensor]:
+    """The same, level by level. Each weight hands its gradient to the gates in its span."""
+    beta, between, since_start = (x.flatten(0, 1) for x in terms[4:7])
+    queries, keys = ((x.unsqueeze(1) * between).flatten(0, 1) for x in (q, k))
+    by_scores, by_overlaps = (cpu_channels.split(x).flatten(0, 1) for x in (d.out_written, d.z_written * -beta))
+    d_queries = product(by_scores, keys)
+    d_keys = product(by_overlaps + by_overlaps.mT, keys, product(by_scores.mT, queries))
+
+    ends = (q * d.queries + k * d.read_keys, k * d.write_keys)
+    d_logs = torch.cat(((queries * d_queries + keys * d_keys).view(len(q), -1, q.shape[2]), *ends), 1)
+    spans = cpu_channels.spans(CHUNK).flatten(0, 1).T.expand(len(q), -1, -1)
+    d_g = product(spans, d_logs) + d.through.mT * since_start[:, -1:]
+
+    own = d.out_written.diagonal(0, 1, 2).unsqueeze(2)
+    d_q = sum((d_queries.view(between.shape) * between).unbind(1), d.queries + own * k)
+    d_k = sum((d_keys.view(between.shape) * between).unbind(1), d.read_keys + d.write_keys + own * q)
+    return d_q, d_k, d_g
+
+
 def _run_window(call: Call, grads: Grads, window: Window, states: Tensor, d_states: Tensor) -> None:
     terms, d_out = cpu.measure(call, window), window.load(call.out)
     chunks = cpu.chunks_of(terms, window)
@@ -71,33 +121,25 @@ def _run_window(call: Call, grads: Grads, window: Window, states: Tensor, d_stat
     # From here on the first axis runs over chunks, sequences and value heads.
     group = terms.beta.shape[1]
     q, k = (x.expand(-1, group, -1, -1).flatten(0, 1) for x in (terms.q, terms.k))
-    beta, between, since_start, scores, overlaps = (x.flatten(0, 1) for x in terms[4:9])
+    beta, _, since_start, until_end, _, overlaps = (x.flatten(0, 1) for x in terms[4:10])
     d_out, d_v = d_out.flatten(0, 2), z * beta
-    out_written, z_written = product(d_out, written.mT).tril_(), product(z, written.mT).tril_(-1)
-    by_scores, by_overlaps = out_written * between, z_written * between * -beta
-    d_q = product(d_out, state.mT).mul_(since_start)
-    d_read = product(d_v, state.mT).mul_(-since_start)
-    d_write = product(written, d_state.mT).mul_(between[:, -1, :, None])
-    overlap_terms = z_written * overlaps
-    d_beta = _dots(z, residual) - overlap_terms.sum(2, keepdim=True)
+    partial = _Partial(
+        product(d_out, state.mT).mul_(since_start),
+        product(d_v, state.mT).mul_(-since_start),
+        product(written, d_state.mT).mul_(until_end),
+        _dots(state, d_state),
+        product(d_out, written.mT).tril_(),
+        product(z, written.mT).tril_(-1),
+    )
+    d_beta = _dots(z, residual) - _dots(partial.z_written, overlaps)
+    d_q, d_k, d_g = (_within_by_channel if call.per_channel else _within)(q, k, terms, partial)
 
-    # Gate t scales whatever passes from before t to t or later. Summing just those terms, rather than taking a
-    # difference of running sums, keeps the small gradients of strong gates.
-    passing = (out_written * scores - overlap_terms * beta).tril_(-1).cumsum(2).roll(1, 2)
-    passing[:, :, 0] = 0
-    from_state, to_state = _dots(q, d_q) + _dots(k, d_read), _dots(k, d_write)
-    across = (passing + from_state).tril_() + to_state.expand_as(passing).triu(1)
-    through = _dots(state, d_state).mT.sum(2, keepdim=True) * since_start[:, -1:]
-    d_g = across.mT.contiguous().sum(2, keepdim=True) + through
-
-    product(by_scores, k, d_q)
-    d_k = product(by_overlaps + by_overlaps.mT, k, product(by_scores.mT, q, d_read + d_write))
     d_q, d_k = (sum(x.unflatten(0, (-1, group)).unbind(1)[1:], x[::group]) for x in (d_q, d_k))
     d_q *= call.scale
     if terms.q_length is not None and terms.k_length is not None:
         unit_q, unit_k = window.load(call.q).flatten(0, 2) / terms.q_length, terms.k[:, 0]
         d_q = (d_q - unit_q * _dots(unit_q, d_q)) / terms.q_length
         d_k = (d_k - unit_k * _dots(unit_k, d_k)) / terms.k_length
-    targets = (grads.q, grads.k, grads.v, grads.g[..., None], grads.beta[..., None])
+    targets = (grads.q, grads.k, grads.v, grads.g if call.per_channel else grads.g[..., None], grads.beta[..., None])
     for target, gradient in zip(targets, (d_q, d_k, d_v, d_g, d_beta), strict=True):
         window.store(target, gradient)

@@ -40,14 +40,14 @@ def through_gates(call: Call, grads: Grads) -> tuple[Tensor, Tensor, Tensor | No
         logit = call.beta.float()
         d_beta = _scaled(d_beta, form.beta_scale * sigmoid(logit) * sigmoid(-logit))
     if form.A_log is not None:
-        rate = form.A_log.float().exp()
+        rate = (form.A_log[:, None] if call.per_channel else form.A_log).float().exp()
         x = call.g.float() if form.dt_bias is None else call.g.float() + form.dt_bias.float()
         if form.lower_bound is None:
             d_g, d_rate = _scaled(d_g, -rate * sigmoid(x)), _scaled(d_g, -rate * softplus(x))
         else:
             d_g = _scaled(d_g, form.lower_bound * rate * sigmoid(rate * x) * sigmoid(-rate * x))
             d_rate = _scaled(d_g, x)
-        d_rate = d_rate.sum((0, 1), dtype=torch.float64).to(form.A_log.dtype)
+        d_rate = d_rate.sum((0, 1, 3) if call.per_channel else (0, 1), dtype=torch.float64).to(form.A_log.dtype)
         if form.dt_bias is not None:
             d_bias = d_g.sum((0, 1), dtype=torch.float64).to(form.dt_bias.dtype)
     return d_g.to(call.g.dtype), d_beta.to(call.beta.dtype), d_rate, d_bias

@@ -1,4 +1,4 @@
-"""The registered operator, and the only choice of path."""
+"""The registered operator, which serves both rules, and the only choice of path."""
 
 import functools
 import importlib
@@ -17,11 +17,13 @@ Path = Literal["cpu", "portable", "hopper"]
 
 
 @functools.cache
-def choose_path(device: torch.device, dtype: torch.dtype, key_dim: int, value_dim: int) -> Path:
+def choose_path(
+    device: torch.device, dtype: torch.dtype, key_dim: int, value_dim: int, per_channel: bool = False
+) -> Path:
     """Nothing else may take part in this choice: the paths' bits differ."""
     if device.type != "cuda":
         return "cpu"
-    tuned = dtype != torch.float32 and key_dim == value_dim == 128
+    tuned = dtype != torch.float32 and key_dim == value_dim == 128 and not per_channel
     if tuned and torch.version.hip is None and torch.cuda.get_device_capability(device) == (9, 0):
         from isodelta._delta.hopper import releases
 
@@ -41,7 +43,7 @@ def run(call: Call) -> None:
     checking = checks.values_wanted(call.q)
     if checking:
         validate.values(call)
-    _forward_of(choose_path(call.q.device, call.q.dtype, call.q.shape[3], call.v.shape[3]))(call)
+    _forward_of(choose_path(call.q.device, call.q.dtype, call.q.shape[3], call.v.shape[3], call.per_channel))(call)
     if checking:
         validate.divergence(call)
 
@@ -134,7 +136,7 @@ def backward(
     d_g, d_beta = (x.new_empty(x.shape, dtype=torch.float32) for x in (g, beta))
     d_first = None if first is None else first.new_empty(first.shape, dtype=torch.float32)
     grads = Grads(d_q, d_k, d_v, d_g, d_beta, d_first)
-    _backward_of(choose_path(q.device, q.dtype, q.shape[3], v.shape[3]) != "cpu")(call, grads)
+    _backward_of(choose_path(q.device, q.dtype, q.shape[3], v.shape[3], call.per_channel) != "cpu")(call, grads)
     if initial is not None and d_first is not None:
         d_first = (d_first.mT if v_first else d_first).to(initial.dtype).contiguous()
     d_g, d_beta, *d_parameters = through_gates(call, grads)

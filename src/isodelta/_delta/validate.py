@@ -12,7 +12,9 @@ from isodelta._delta.call import Call, GateForm
 MAX_KEY_DIM, MAX_VALUE_DIM = 256, 512
 
 
-def tokens(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, cu_seqlens: Tensor | None) -> int:
+def tokens(
+    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, cu_seqlens: Tensor | None, per_channel: bool = False
+) -> int:
     """Check the per-token inputs, and return the number of sequences."""
     checks.tensor("q", q, FLOATS)
     device, dtype = q.device, (q.dtype,)
@@ -26,7 +28,10 @@ def tokens(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, cu_seqlens:
     _, _, v_heads, value_dim = v.shape
     checks.shape("k", k, "B, T, H, K", (batch, length, heads, key_dim))
     checks.shape("v", v, "B, T, HV, V", (batch, length, v_heads, value_dim))
-    checks.shape("g", g, "B, T, HV", (batch, length, v_heads))
+    if per_channel:
+        checks.shape("g", g, "B, T, HV, K", (batch, length, v_heads, key_dim))
+    else:
+        checks.shape("g", g, "B, T, HV", (batch, length, v_heads))
     checks.shape("beta", beta, "B, T, HV", (batch, length, v_heads))
     if heads == 0 or v_heads == 0 or v_heads % heads:
         raise ValueError(f"v has {v_heads} heads; it must have a positive multiple of the {heads} heads of q and k")
@@ -48,15 +53,27 @@ def state(
     checks.shape(name, x, axes, (x.shape[0] if rows is None else rows, v_heads, *sizes))
 
 
-def gates(form: GateForm, v: Tensor) -> None:
-    for name, x in (("A_log", form.A_log), ("dt_bias", form.dt_bias)):
-        if x is not None:
-            checks.tensor(name, x, FLOATS, v.device)
-            checks.shape(name, x, "HV", (v.shape[2],))
+def gates(form: GateForm, v: Tensor, channels: int | None = None) -> GateForm:
+    """`channels` is K where each has a decay. Models then keep dt_bias as [HV * K], and the result has it [HV, K]."""
+    v_heads = v.shape[2]
+    if form.A_log is not None:
+        checks.tensor("A_log", form.A_log, FLOATS, v.device)
+        checks.shape("A_log", form.A_log, "HV", (v_heads,))
+    if form.dt_bias is not None:
+        checks.tensor("dt_bias", form.dt_bias, FLOATS, v.device)
+        if channels is None:
+            checks.shape("dt_bias", form.dt_bias, "HV", (v_heads,))
+        elif form.dt_bias.ndim == 2:
+            checks.shape("dt_bias", form.dt_bias, "HV, K", (v_heads, channels))
+        else:
+            checks.shape("dt_bias", form.dt_bias, "HV * K", (v_heads * channels,))
+            bias = form.dt_bias.view(v_heads, channels)
+            form = GateForm(form.A_log, bias, form.lower_bound, form.beta_scale, form.linear)
     if form.beta_scale is not None and not 0 <= checks.number("beta_scale", form.beta_scale) <= 2:
         raise ValueError(f"beta_scale is {form.beta_scale}; it must be from 0 to 2, or the rule diverges")
     if form.lower_bound is not None and checks.number("lower_bound", form.lower_bound) > 0:
         raise ValueError(f"lower_bound is {form.lower_bound}; it bounds a log decay, so it must be at most 0")
+    return form
 
 
 def values(call: Call) -> None:

@@ -1,4 +1,4 @@
-"""The gated delta rule, one token at a time."""
+"""The delta rules, one token at a time."""
 
 import itertools
 from typing import Any
@@ -23,6 +23,27 @@ def gated_delta_rule(
     state_v_first: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
     """`isodelta.gated_delta_rule`, with the same arguments, computed and returned in float64."""
+    options = {"scale": scale, "normalize_qk": normalize_qk, "gates": gates, "cu_seqlens": cu_seqlens}
+    states = {"initial_state": initial_state, "output_final_state": output_final_state, "state_v_first": state_v_first}
+    return kimi_delta_attention(q, k, v, g[..., None], beta, **options, **states)
+
+
+def kimi_delta_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    *,
+    scale: float | None = None,
+    normalize_qk: bool = True,
+    gates: Any = None,
+    cu_seqlens: Tensor | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    state_v_first: bool = False,
+) -> tuple[Tensor, Tensor | None]:
+    """`isodelta.kimi_delta_attention`, with the same arguments, computed and returned in float64."""
     q, k, v, g, beta = (x.double() for x in (q, k, v, g, beta))
     if gates is not None:
         g, beta = _apply_gates(g, beta, gates)
@@ -52,8 +73,8 @@ def gated_delta_rule(
 
 
 def _apply_gates(g: Tensor, beta: Tensor, gates: Any) -> tuple[Tensor, Tensor]:
-    rate = gates.A_log.double().exp()
-    x = g if gates.dt_bias is None else g + gates.dt_bias.double()
+    rate = gates.A_log.double().exp()[:, None]
+    x = g if gates.dt_bias is None else g + gates.dt_bias.double().reshape(g.shape[2:])
     if gates.lower_bound is None:
         g = -rate * torch.logaddexp(x, torch.zeros_like(x))
     else:
@@ -64,7 +85,7 @@ def _apply_gates(g: Tensor, beta: Tensor, gates: Any) -> tuple[Tensor, Tensor]:
 def _recurrence(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
     rows = [v[:, :0]]
     for q_t, k_t, v_t, decay, beta_t in zip(*(x.unbind(1) for x in (q, k, v, g.exp(), beta)), strict=True):
-        state = decay[..., None, None] * state
+        state = decay[..., None] * state
         update = beta_t[..., None, None] * (v_t[..., None, :] - k_t[..., None, :] @ state)
         state = state + k_t[..., :, None] * update
         rows.append((q_t[..., None, :] @ state).transpose(1, 2))
