@@ -1,7 +1,8 @@
 """What the row operators share on the host: reading views in place, and CPU arithmetic that ignores position."""
 
+import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import torch
@@ -81,3 +82,18 @@ def inverse_root(x: Tensor, divisor: int, eps: float) -> Tensor:
 def sigmoid(x: Tensor) -> Tensor:
     """`torch.sigmoid` rounds the elements that fill a vector register differently from those left over."""
     return 1 / (1 + x.neg().exp())
+
+
+@contextlib.contextmanager
+def plain_fp32() -> Iterator[None]:
+    """Autocast and `set_float32_matmul_precision` would each round the products' operands."""
+    precision = torch._C._get_fp32_precision_getter("mkldnn", "matmul")
+    reduced = precision in ("bf16", "tf32")
+    try:
+        if reduced:
+            torch._C._set_fp32_precision_setter("mkldnn", "matmul", "ieee")
+        with torch._C._DisableAutocast():
+            yield
+    finally:
+        if reduced:
+            torch._C._set_fp32_precision_setter("mkldnn", "matmul", precision)
