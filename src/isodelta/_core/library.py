@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from isodelta._core.checks import FLOATS
+
 _LIBRARY = torch.library.Library("isodelta", "FRAGMENT")
 
 
@@ -37,3 +39,10 @@ def needs_dispatch(*tensors: Tensor | None) -> bool:
         if x is not None and (type(x) not in (Tensor, torch.nn.Parameter) or (grad and x.requires_grad) or x.is_meta):
             return True
     return False
+
+
+def autocast(x: Tensor) -> Tensor:
+    """An operand of a matrix product, as autocast wants it. Anything invalid is left for the checks."""
+    if isinstance(x, Tensor) and x.dtype in FLOATS and not x.is_meta and torch.is_autocast_enabled(x.device.type):
+        return x.to(torch.get_autocast_dtype(x.device.type))
+    return x

@@ -118,7 +118,7 @@ def apply(
 ) -> tuple[Tensor, Tensor | None]:
     """Either rule, also for callers that fuse only one of the two gates."""
     if torch._C._is_any_autocast_enabled():
-        q, k, v = map(_autocast, (q, k, v))
+        q, k, v = map(library.autocast, (q, k, v))  # gates and states never follow it
     sequences = validate.tokens(q, k, v, g, beta, cu_seqlens, per_channel)
     gates = validate.gates(gates, v, q.shape[3] if per_channel else None)
     checks.flag("normalize_qk", normalize)
@@ -132,18 +132,6 @@ def apply(
     forward = ops.forward_op if library.needs_dispatch(*tensors) else ops.forward
     out, state = forward(*tensors, gates.lower_bound, gates.beta_scale, scale, normalize, v_first, keep_state)
     return out, state if keep_state else None
-
-
-def _autocast(x: Tensor) -> Tensor:
-    """q, k and v are operands of matrix products, so they follow autocast. Gates and states never do."""
-    if (
-        isinstance(x, Tensor)
-        and x.dtype in checks.FLOATS
-        and not x.is_meta
-        and torch.is_autocast_enabled(x.device.type)
-    ):
-        return x.to(torch.get_autocast_dtype(x.device.type))
-    return x
 
 
 def gated_delta_rule_path(k: Tensor, v: Tensor) -> ops.Path:
