@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from isodelta._core import plans
 from isodelta._core.checks import FLOATS
 
 _LIBRARY = torch.library.Library("isodelta", "FRAGMENT")
@@ -20,19 +21,9 @@ def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Ca
     return getattr(torch.ops.isodelta, name).default
 
 
-def is_watched() -> bool:
-    """Whether a compiler, a tracer or a dispatch mode must see every operator."""
-    return (
-        torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
-    )
-
-
 def needs_dispatch(*tensors: Tensor | None) -> bool:
     """Whether autograd, a tracer or a tensor subclass must see this call. The dispatcher costs several microseconds."""
-    if is_watched():
+    if plans.is_watched():
         return True
     grad = torch.is_grad_enabled()
     for x in tensors:

@@ -22,8 +22,6 @@ from torch import Tensor
 from torch._C._dynamo import guards
 from torch.overrides import TorchFunctionMode
 
-from isodelta._core import library
-
 F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")
 
@@ -52,7 +50,7 @@ def planned(function: F) -> F:
 
     @functools.wraps(function)
     def call(*arguments: Any, **keywords: Any) -> Any:
-        if library.is_watched() or (_recorders and threading.get_ident() in _recorders):
+        if is_watched() or (_recorders and threading.get_ident() in _recorders):
             return function(*arguments, **keywords)
         autocast = torch._C._is_any_autocast_enabled() and torch.get_autocast_dtype("cuda")
         key: list[Any] = [function, torch.is_grad_enabled(), autocast, *keywords]
@@ -81,6 +79,16 @@ def planned(function: F) -> F:
 
     call.__code__ = call.__code__.replace(co_name=function.__name__)  # torch.compile counts recompiles by code object
     return cast(F, call)
+
+
+def is_watched() -> bool:
+    """Whether a compiler, a tracer or a dispatch mode must see every operator."""
+    return (
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+    )
 
 
 def forget() -> None:
