@@ -83,22 +83,30 @@ def _type_of(value: Any, name: str) -> Any:
 
 @dataclass(frozen=True)
 class Variant:
-    """All that tells one compiled kernel from another, but for the cluster's size, which is its last argument."""
+    """All that tells one compiled kernel from another, but for the cluster's size: its last argument, if it has one."""
 
     function: Any
     types: tuple[Any, ...]
     constants: tuple[tuple[tuple[int, ...], Any], ...]
+    warps: int
+    resident: int  # blocks that share an SM's registers
 
     @staticmethod
-    def of(function: Any, arguments: tuple[Any, ...]) -> "Variant":
+    def of(function: Any, arguments: tuple[Any, ...], warps: int = WARPS, resident: int = 1) -> "Variant":
         fixed = [(path, x and x.value) for path, x in _leaves(arguments) if x is None or type(x) is Constant]
-        return Variant(function, tuple(map(_type_of, arguments, function.arg_names)), tuple(fixed))
+        return Variant(function, tuple(map(_type_of, arguments, function.arg_names)), tuple(fixed), warps, resident)
+
+    @property
+    def clustered(self) -> bool:
+        return len(self.function.arg_names) > len(self.types)
 
     def compile(self, blocks: int) -> Any:
         """For Hopper; no GPU is needed."""
-        signature = dict(zip(self.function.arg_names, (*self.types, "constexpr"), strict=True))
-        source = releases.source(self.function, signature, {**dict(self.constants), (len(self.types),): blocks})
-        options = {"num_warps": WARPS, "maxnreg": 2048 // WARPS, "enable_fp_fusion": False}
+        signature = dict(zip(self.function.arg_names, self.types + ("constexpr",) * self.clustered, strict=True))
+        constants = self.constants + (((len(self.types),), blocks),) * self.clustered
+        source = releases.source(self.function, signature, dict(constants))
+        registers = min(2048 // (self.warps * self.resident) & -8, 255)
+        options = {"num_warps": self.warps, "maxnreg": registers, "enable_fp_fusion": False}
         return triton.compile(source, GPUTarget("cuda", 90, 32), options)
 
 
@@ -152,10 +160,10 @@ class _Config(ctypes.Structure):
     )
 
 
-def _config(grid: tuple[int, int, int], shared: int) -> _Config:
+def _config(variant: Variant, grid: tuple[int, int, int], shared: int) -> _Config:
     """Clusters lie along the grid's first axis, and the kernel may start before the previous one has ended."""
-    attributes = struct.pack("<i4x3I52xi4xi60x", _CLUSTER_DIMENSION, grid[0], 1, 1, _PROGRAMMATIC_SERIALIZATION, 1)
-    return _Config(grid, (32 * WARPS, 1, 1), shared, None, attributes, 2)
+    attributes = struct.pack("<i4xi60xi4x3I52x", _PROGRAMMATIC_SERIALIZATION, 1, _CLUSTER_DIMENSION, grid[0], 1, 1)
+    return _Config(grid, (32 * variant.warps, 1, 1), shared, None, attributes, 1 + variant.clustered)
 
 
 class Program:
@@ -167,13 +175,13 @@ class Program:
     def __init__(self, variant: Variant, device: int, shared: dict[int, int]) -> None:
         with ThreadPoolExecutor() as threads:
             compiled = dict(zip(shared, threads.map(variant.compile, shared), strict=True))
-        self.device, self.shared = device, shared
+        self.variant, self.device, self.shared = variant, device, shared
         self.functions = {blocks: _load(compiled[blocks], device, shared[blocks]) for blocks in shared}
-        self.resident_clusters = {blocks: self._count_resident(blocks) for blocks in shared}
+        self.resident_clusters = {blocks: self._count_resident(blocks) for blocks in shared if variant.clustered}
 
     def _count_resident(self, blocks: int) -> int:
         """It varies between cards of one model, whose SMs are grouped differently."""
-        count, config = c_int(), _config((blocks, 1, 1), self.shared[blocks])
+        count, config = c_int(), _config(self.variant, (blocks, 1, 1), self.shared[blocks])
         with _current(self.device):
             _check(_cuda().cuOccupancyMaxActiveClusters(byref(count), self.functions[blocks], byref(config)))
         return count.value
@@ -207,8 +215,9 @@ class Launch:
                     cells.append(free := free + 8)
                     (ctypes.c_int64 if type(value) is int else ctypes.c_float).from_address(free).value = value
             parameters = (c_void_p * (len(cells) + 2))(*cells, zero, zero)  # and two pointers to scratch memory
-            config = _config(grid, program.shared[grid[0]])
-            self._kernels.append((config, byref(config), program.functions[grid[0]], parameters))
+            blocks = grid[0] if program.variant.clustered else 1
+            config = _config(program.variant, grid, program.shared[blocks])
+            self._kernels.append((config, byref(config), program.functions[blocks], parameters))
 
     def __call__(self, addresses: Sequence[int]) -> None:
         plans.note(self, addresses)

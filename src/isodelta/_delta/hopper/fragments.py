@@ -1,9 +1,11 @@
 """Matrices of 64 rows in one warpgroup's registers: layouts, conversions, and moves to and from shared memory.
 
-The layouts span all 16 warps of a block, so to Gluon each warpgroup holds a copy of the same matrix. In fact each
+The layouts span all the warps of a block, so to Gluon each warpgroup holds a copy of the same matrix. In fact each
 holds its own. That lets warpgroups share one copy of the code, and is sound because nothing here crosses a warp.
 In shared memory a matrix is 64 x 64 16-bit floats with the 128-byte swizzle; wider ones are several of those.
 """
+
+from typing import Any
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -13,8 +15,21 @@ from isodelta._delta.hopper import ptx
 WARPS = 16
 MATRIX = gl.constexpr(64 * 64 * 2)  # bytes
 
+
+class _Stacked(gl.NVMMADistributedLayout):
+    """Warps one above another, as many as the kernel that is being compiled has."""
+
+    __hash__ = gl.NVMMADistributedLayout.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, gl.NVMMADistributedLayout) and other.version == self.version
+
+    def _to_ir(self, builder: Any) -> Any:
+        return gl.NVMMADistributedLayout(self.version, [builder.options.num_warps, 1], self.instr_shape)._to_ir(builder)
+
+
 # `wgmma` places elements like this too.
-BLOCK = gl.constexpr(gl.NVMMADistributedLayout([2, 0], [WARPS, 1], [16, 8]))
+BLOCK = gl.constexpr(_Stacked([2, 0], [WARPS, 1], [16, 8]))
 ROWS = gl.constexpr(gl.SliceLayout(1, BLOCK.value))
 COLUMNS = gl.constexpr(gl.SliceLayout(0, BLOCK.value))
 

@@ -10,7 +10,8 @@ from triton.experimental.gluon import language as gl
 from isodelta._delta.hopper import ptx, record
 from isodelta._delta.hopper.fragments import BLOCK, MATRIX, cut, glue
 
-_TRANSPOSED, _UPRIGHT, _GRAM = map(gl.constexpr, range(2, 5))  # forms of product, after those with a record's matrices
+# Forms of product, after those with a record's matrices.
+_TRANSPOSED, _UPRIGHT, _GRAM, _PANELS = map(gl.constexpr, range(2, 6))
 
 
 @gluon.constexpr_function
@@ -31,6 +32,8 @@ def _group(dtype: gl.dtype, form: int, depth: int, width: int, accumulate: bool)
         steps = [(0, width, j, describe(j // 4 * MATRIX.value + j % 4 * 32, 0, 1024, True)) for j in range(depth)]
     elif form == _UPRIGHT.value:
         steps = [(0, width, j, describe(2048 * j, MATRIX.value, 1024, True)) for j in range(depth)]
+    elif form == _PANELS.value:
+        steps = [(0, 1, j, describe(record.PANEL.value * j, 128, record.EIGHT_ROWS.value, False)) for j in range(depth)]
     else:
         panels = [(half, j) for j in range(depth) for half in (1, 0) if j < 2 * half + 2]
         steps = [
@@ -79,6 +82,12 @@ def with_rows(a: gl.tensor, b: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def with_strip(a: gl.tensor, b: gl.tensor) -> gl.tensor:
+    """One strip of `with_rows`: b is at the first of 16 rows."""
+    return _start(_TRANSPOSED, 1, a, b, None)
+
+
+@gluon.jit
 def with_columns(a: gl.tensor, b: gl.tensor, c: gl.tensor) -> gl.tensor:
     """a b + c, for a 64 x 128 matrix b."""
     return _start(_UPRIGHT, 8, a, b, c)
@@ -88,6 +97,12 @@ def with_columns(a: gl.tensor, b: gl.tensor, c: gl.tensor) -> gl.tensor:
 def with_triangle(a: gl.tensor, b: gl.tensor, matrix: gl.constexpr, c: gl.tensor | None) -> gl.tensor:
     """a m^T + c, for one of the matrices m of the record b."""
     return _start(matrix, 4, a, b, c)
+
+
+@gluon.jit
+def with_triangle_strip(a: gl.tensor, b: gl.tensor, c: gl.tensor) -> gl.tensor:
+    """One strip of `with_triangle`, or a part of its sum: b is at 16 rows of a panel, and a has 32 columns."""
+    return _start(_PANELS, 1, a, b, c)
 
 
 @gluon.jit
