@@ -9,11 +9,13 @@ from isodelta._norm.api import add_rms_norm, gated_rms_norm, l2norm, rms_norm
 from isodelta._norm.families import UndeclaredFamilyWarning
 from isodelta._norm.mode import parity_mode
 from isodelta._rope.api import Rope3DTables, rope_3d_tables
+from isodelta.cache import StateCache
 from isodelta.integrations.norm_sites import audit_families, compare_families, declare_families
 
 __all__ = [
     "Gates",
     "Rope3DTables",
+    "StateCache",
     "UndeclaredFamilyWarning",
     "__version__",
     "add_rms_norm",

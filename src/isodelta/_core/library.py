@@ -1,7 +1,7 @@
 """Registration of `torch.ops.isodelta`, and the test for when an eager call may go round it."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -37,3 +37,20 @@ def autocast(x: Tensor) -> Tensor:
     if isinstance(x, Tensor) and x.dtype in FLOATS and not x.is_meta and torch.is_autocast_enabled(x.device.type):
         return x.to(torch.get_autocast_dtype(x.device.type))
     return x
+
+
+class _NoBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, out: Tensor, *inputs: Tensor | None) -> Tensor:
+        return out.detach()
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> NoReturn:
+        raise NotImplementedError("this call has no backward; train with isodelta.gated_delta_rule or its like")
+
+
+def without_backward(out: Tensor, *inputs: Tensor | None) -> Tensor:
+    """`out`, such that a backward through it raises and does not quietly lose the gradient."""
+    if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs):
+        return _NoBackward.apply(out, *inputs)
+    return out

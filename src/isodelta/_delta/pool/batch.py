@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,16 +20,6 @@ class Tiles(NamedTuple):
     sequence: Tensor
     tile: Tensor  # the entry is for the state before this tile
     lengths: Tensor  # [N]
-
-
-class _NoBackward(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, out: Tensor, *inputs: Tensor | None) -> Tensor:
-        return out.detach()
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> NoReturn:
-        raise NotImplementedError("this call has no backward; train with isodelta.gated_delta_rule")
 
 
 class Batch:
@@ -157,9 +147,7 @@ class Batch:
     def guarded(self, out: Tensor) -> Tensor:
         """`out`, such that a backward through it raises and does not quietly lose the gradient."""
         inputs = (self.q, self.k, self.v, self.g, self.beta, self.gates.A_log, self.gates.dt_bias)
-        if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs):
-            return _NoBackward.apply(out, *inputs)
-        return out
+        return library.without_backward(out, *inputs)
 
     def _run(
         self, direct: Callable[..., None], op: Callable[..., None], own: tuple[Any, ...], options: tuple[Any, ...]

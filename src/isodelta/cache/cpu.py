@@ -1,0 +1,116 @@
+"""The cache on the CPU. `extend` runs each slot's open rows through the forward again, followed by the new ones."""
+
+import itertools
+
+import torch
+from torch import Tensor
+
+from isodelta._conv import ops as conv_ops
+from isodelta._conv.call import Call as ConvCall
+from isodelta._delta import cpu, ops
+from isodelta._delta.call import TILE, Call, GateForm
+from isodelta._delta.history import Cursor, Geometry, Requests
+from isodelta.cache import blocks
+from isodelta.cache.values import Move
+
+
+def extend(call: Call, requests: Requests, moves: list[Move]) -> None:
+    if not moves:
+        call.out.zero_()
+        return
+    geometry, parts = requests.geometry, blocks.parts(requests.storage, requests.geometry)
+    rings = (parts.k.movedim(2, 1), parts.v.movedim(3, 1), parts.gates.movedim(3, 1))  # [slots, rows, H, ...]
+    sequences = [_with_open_rows(call, geometry, rings, move) for move in moves]
+    q, k, v, gates = (torch.cat(pieces)[None] for pieces in zip(*sequences, strict=True))
+    offsets = [0, *itertools.accumulate(len(rows[0]) for rows in sequences)]
+
+    # The states to keep are checkpoints, each named by its sequence and the tokens that it has taken in.
+    marks = {(n, move.after.folded) for n, move in enumerate(moves) if move.after.folded > move.before.folded}
+    marks |= {(n, move.position) for n, move in enumerate(moves) if move.target >= 0}
+    numbers = {mark: i for i, mark in enumerate(marks)}
+    table = torch.full((offsets[-1] // TILE + len(moves),), -1, device="cpu")
+    for (n, position), i in numbers.items():
+        table[offsets[n] // TILE + n + (position - moves[n].before.folded) // TILE] = i
+    states = blocks.plain_states(parts.state, geometry)
+    initial = states[[move.slot for move in moves]].flatten(1, 2)
+    kept = initial.new_empty(len(marks), *initial.shape[1:])
+
+    v, out = v.flatten(2, 3), torch.empty_like(v).flatten(2, 3)
+    tokens = (q, k, v, *blocks.split_gates(gates.flatten(2, 3), geometry), out, call.scale, call.normalize, GateForm())
+    ops.run(Call(*tokens, table.new_tensor(offsets), initial, checkpoints=kept, checkpoint_rows=table))
+
+    call.out.zero_()
+    for n, (move, (_, *rows)) in enumerate(zip(moves, sequences, strict=True)):
+        stored, end = move.before.length + move.before.pending, move.after.length + move.after.pending
+        call.out[move.place] = out[0, offsets[n] + stored - move.before.folded : offsets[n + 1]]
+        first = max(stored, move.after.folded)
+        for ring, x in zip(rings, rows, strict=True):
+            ring[move.slot, _rows(first, end, geometry.rows)] = x[first - move.before.folded :]
+        for slot, position in ((move.slot, move.after.folded), (move.target, move.position)):
+            if slot >= 0 and position > move.before.folded:
+                states[slot] = kept[numbers[n, position]].view_as(states[slot])
+        _move_cursors(parts.cursors[:, :, blocks.owners(geometry, conv=False)], move)
+
+
+def _with_open_rows(call: Call, geometry: Geometry, rings: tuple[Tensor, ...], move: Move) -> list[Tensor]:
+    """q, k, v and gates as [tokens, H, ...], from the slot's last fold to the sequence's end."""
+    q, k, v, g, beta = (x[move.place] for x in (call.q, call.k, call.v, call.g, call.beta))
+    gates = beta.new_zeros((*beta.shape, geometry.gate_width), dtype=geometry.gate_dtype)
+    decay, strength = blocks.split_gates(gates, geometry)
+    decay.copy_(cpu.log_decay(g, call.gates, call.per_channel))
+    strength.copy_(cpu.strength(beta, call.gates))
+    new = (k, *(x.unflatten(1, (-1, geometry.group)) for x in (v, gates)))
+    rows = _rows(move.before.folded, move.before.length + move.before.pending, geometry.rows)
+    q = torch.nn.functional.pad(q, (0, 0, 0, 0, len(rows), 0))
+    return [q, *(torch.cat((ring[move.slot, rows], x)) for ring, x in zip(rings, new, strict=True))]
+
+
+def _rows(first: int, end: int, size: int) -> Tensor:
+    """Where a ring of this size holds these tokens."""
+    return torch.arange(first, end, device="cpu") % size
+
+
+def _move_cursors(cursors: Tensor, move: Move) -> None:
+    cursors[move.slot] = cursors.new_tensor(move.after)
+    if move.target >= 0:
+        cursors[move.target] = cursors.new_tensor(Cursor(move.position, 0, move.position, move.after.stamp))
+
+
+def conv(call: ConvCall, requests: Requests, moves: list[Move], y: Tensor) -> None:
+    geometry, parts = requests.geometry, blocks.parts(requests.storage, requests.geometry)
+    ring, size, lag = parts.conv.movedim(2, 1), geometry.conv_rows, geometry.conv_width - 1
+    y.zero_()
+    for move in moves:
+        x, stored = call.x[move.place], move.before.length + move.before.pending
+        old = blocks.by_channel(ring[move.slot, _rows(stored - size, stored, size)], geometry)
+        y[move.place] = conv_ops.forward(x[None], call.weight, call.bias, None, old[None, -lag:].mT, call.silu, False)[
+            0
+        ]
+        inputs = torch.cat((old, x))  # from token `stored - size` on
+        for slot, count, end in ((move.slot, size, stored + len(x)), (move.target, lag, move.position)):
+            if slot >= 0:
+                last = inputs[: end - (stored - size)][-count:]
+                ring[slot, _rows(end - count, end, size)] = blocks.by_head(last, geometry)
+        _move_cursors(parts.cursors[:, :, blocks.owners(geometry, conv=True)], move)
+
+
+def commit(
+    storage: Tensor, geometry: Geometry, slots: Tensor, counts: Tensor, positions: Tensor | None, targets: Tensor | None
+) -> None:
+    cursors, live = blocks.cursors(storage, geometry), slots >= 0
+    cursors[:, slots[live], :, :, 0] += counts[live].int()[:, None, None]
+    cursors[:, slots[live], :, :, 1] = 0
+    if positions is not None and targets is not None:
+        copy(storage, slots, targets)
+        live &= targets >= 0
+        cursors[:, targets[live], :, :, 0] = positions[live].int()[:, None, None]
+
+
+def copy(storage: Tensor, source: Tensor, target: Tensor) -> None:
+    live = (source >= 0) & (target >= 0)
+    storage[:, target[live]] = storage[:, source[live]]
+
+
+def write(storage: Tensor, slots: Tensor, contents: Tensor | None) -> None:
+    live = slots >= 0
+    storage[:, slots[live]] = 0 if contents is None else contents[live]
