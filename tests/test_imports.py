@@ -33,6 +33,7 @@ FAMILY_LAYERS = [
     ["kernels"],
     ["cpu", "gpu", "portable", "hopper"],
     ["cpu_backward"],
+    ["split"],
     ["ops"],
     ["api"],
     ["slots", "pool", "mode"],

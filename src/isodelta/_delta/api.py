@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from isodelta._core import checks, library
-from isodelta._delta import ops, validate
+from isodelta._delta import ops, split, validate
 from isodelta._delta.call import GateForm
 
 
@@ -42,6 +42,7 @@ def gated_delta_rule(
     initial_state: Tensor | None = None,
     output_final_state: bool = False,
     state_v_first: bool = False,
+    split_time: bool | int = False,
 ) -> tuple[Tensor, Tensor | None]:
     """The gated delta rule. For each value head, with a state S of K x V:
 
@@ -61,12 +62,15 @@ def gated_delta_rule(
         initial_state: [N, HV, K, V], zero by default. N is B without `cu_seqlens`.
         output_final_state: also return each sequence's last state, in fp32.
         state_v_first: both states are [N, HV, V, K].
+        split_time: cut long sequences into segments that run at once, which is faster with few heads. No history is
+            dropped and the batch still has no effect, but the bits differ from the default's. True picks the
+            segments from a sequence's own length and HV; a multiple of 64 is their length.
 
     Returns:
         o, with v's shape and dtype, and the final state or None.
     """
     states = (initial_state, output_final_state, state_v_first)
-    return apply(q, k, v, g, beta, gate_form(gates), scale, normalize_qk, cu_seqlens, *states)
+    return apply(q, k, v, g, beta, gate_form(gates), scale, normalize_qk, cu_seqlens, *states, False, split_time)
 
 
 def kimi_delta_attention(
@@ -83,13 +87,14 @@ def kimi_delta_attention(
     initial_state: Tensor | None = None,
     output_final_state: bool = False,
     state_v_first: bool = False,
+    split_time: bool | int = False,
 ) -> tuple[Tensor, Tensor | None]:
     """Kimi Delta Attention (KDA): `gated_delta_rule` with a decay for each key channel, S <- diag(exp(g_t)) S.
 
     g is [B, T, HV, K], from -inf to 0. The other arguments and the results are those of `gated_delta_rule`.
     """
     states = (initial_state, output_final_state, state_v_first)
-    return apply(q, k, v, g, beta, gate_form(gates), scale, normalize_qk, cu_seqlens, *states, per_channel=True)
+    return apply(q, k, v, g, beta, gate_form(gates), scale, normalize_qk, cu_seqlens, *states, True, split_time)
 
 
 def gate_form(gates: Gates | None) -> GateForm:
@@ -115,6 +120,7 @@ def apply(
     keep_state: bool,
     v_first: bool,
     per_channel: bool = False,
+    split_time: bool | int = False,
 ) -> tuple[Tensor, Tensor | None]:
     """Either rule, also for callers that fuse only one of the two gates."""
     if torch._C._is_any_autocast_enabled():
@@ -130,7 +136,8 @@ def apply(
 
     tensors = (q, k, v, g, beta, cu_seqlens, initial, gates.A_log, gates.dt_bias)
     forward = ops.forward_op if library.needs_dispatch(*tensors) else ops.forward
-    out, state = forward(*tensors, gates.lower_bound, gates.beta_scale, scale, normalize, v_first, keep_state)
+    options = (gates.lower_bound, gates.beta_scale, scale, normalize, v_first, keep_state, split.setting(split_time))
+    out, state = forward(*tensors, *options)
     return out, state if keep_state else None
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from isodelta._core import checks, library
-from isodelta._delta import validate
+from isodelta._delta import split, validate
 from isodelta._delta.call import Call, GateForm
 from isodelta._delta.grads import Grads, through_gates
 
@@ -39,11 +39,25 @@ def _forward_of(path: Path) -> Callable[[Call], None]:
     return importlib.import_module(f"isodelta._delta.{module}").forward
 
 
-def run(call: Call) -> None:
+@functools.cache
+def routines_of(path: Path) -> split.Routines:
+    backward = _backward_of(path != "cpu")
+    return split.Routines(_forward_of(path), backward, split.passes.rewind_by(backward))
+
+
+def path_of(call: Call) -> Path:
+    return choose_path(call.q.device, call.q.dtype, call.q.shape[3], call.v.shape[3], call.per_channel)
+
+
+def run(call: Call, segment: int = 0) -> None:
+    """`segment` is the setting for `split`."""
     checking = checks.values_wanted(call.q)
     if checking:
         validate.values(call)
-    _forward_of(choose_path(call.q.device, call.q.dtype, call.q.shape[3], call.v.shape[3], call.per_channel))(call)
+    if segment:
+        split.forward(call, segment, routines_of(path_of(call)))
+    else:
+        _forward_of(path_of(call))(call)
     if checking:
         validate.divergence(call)
 
@@ -74,6 +88,7 @@ def forward(
     normalize: bool,
     v_first: bool,
     keep_state: bool,
+    segment: int = 0,
 ) -> tuple[Tensor, Tensor]:
     """The output and the final state, which has no rows unless `keep_state`."""
     out, state = _allocate(k, v, cu_seqlens, v_first, keep_state)
@@ -81,21 +96,23 @@ def forward(
     if v_first and initial is not None:
         initial = initial.mT
     gates = GateForm(A_log, dt_bias, lower_bound, beta_scale)
-    run(Call(q, k, v, g, beta, out, scale, normalize, gates, cu_seqlens, initial, final))
+    run(Call(q, k, v, g, beta, out, scale, normalize, gates, cu_seqlens, initial, final), segment)
     return out, state
 
 
 def _fake(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, cu_seqlens: Tensor | None, *rest: Any
 ) -> tuple[Tensor, Tensor]:
-    return _allocate(k, v, cu_seqlens, *rest[-2:])
+    return _allocate(k, v, cu_seqlens, *rest[7:9])
 
 
 _INPUTS = (
     "Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor? cu_seqlens, Tensor? initial, Tensor? A_log,"
     " Tensor? dt_bias, float? lower_bound, float? beta_scale, float scale, bool normalize, bool v_first"
 )
-forward_op = library.define(f"gated_delta_rule({_INPUTS}, bool keep_state) -> (Tensor, Tensor)", forward, _fake)
+forward_op = library.define(
+    f"gated_delta_rule({_INPUTS}, bool keep_state, int segment=0) -> (Tensor, Tensor)", forward, _fake
+)
 
 
 @functools.cache
@@ -127,6 +144,7 @@ def backward(
     v_first: bool,
     d_out: Tensor,
     d_final: Tensor | None,
+    segment: int = 0,
 ) -> list[Tensor]:
     """The gradients of q, k, v, g, beta, initial, A_log and dt_bias."""
     first, last = (x.mT if v_first and x is not None else x for x in (initial, d_final))
@@ -136,7 +154,7 @@ def backward(
     d_g, d_beta = (x.new_empty(x.shape, dtype=torch.float32) for x in (g, beta))
     d_first = None if first is None else first.new_empty(first.shape, dtype=torch.float32)
     grads = Grads(d_q, d_k, d_v, d_g, d_beta, d_first)
-    _backward_of(choose_path(q.device, q.dtype, q.shape[3], v.shape[3], call.per_channel) != "cpu")(call, grads)
+    split.backward(call, grads, segment, routines_of(path_of(call)))
     if initial is not None and d_first is not None:
         d_first = (d_first.mT if v_first else d_first).to(initial.dtype).contiguous()
     d_g, d_beta, *d_parameters = through_gates(call, grads)
@@ -144,7 +162,7 @@ def backward(
 
 
 backward_op = library.define(
-    f"gated_delta_rule_backward({_INPUTS}, Tensor d_out, Tensor? d_final) -> Tensor[]",
+    f"gated_delta_rule_backward({_INPUTS}, Tensor d_out, Tensor? d_final, int segment=0) -> Tensor[]",
     backward,
     lambda *inputs: _like(*inputs[:5], *inputs[6:9]),
 )
@@ -152,7 +170,7 @@ backward_op = library.define(
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     ctx.save_for_backward(*inputs[:9])
-    *ctx.options, ctx.keep_state = inputs[9:]
+    *ctx.options, ctx.keep_state, ctx.segment = inputs[9:]
     ctx.set_materialize_grads(False)
 
 
@@ -160,8 +178,8 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) 
 def _differentiate(ctx: Any, d_out: Tensor | None, d_final: Tensor | None) -> tuple[Tensor | None, ...]:
     tensors = ctx.saved_tensors
     d_out = torch.zeros_like(tensors[2]) if d_out is None else d_out
-    grads = backward_op(*tensors, *ctx.options, d_out, d_final if ctx.keep_state else None)
-    grads = [*grads[:5], None, *grads[5:], *[None] * 6]
+    grads = backward_op(*tensors, *ctx.options, d_out, d_final if ctx.keep_state else None, ctx.segment)
+    grads = [*grads[:5], None, *grads[5:], *[None] * (len(ctx.needs_input_grad) - 9)]  # a default may be left out
     return tuple(x if needed else None for x, needed in zip(grads, ctx.needs_input_grad, strict=True))
 
 

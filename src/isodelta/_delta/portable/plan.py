@@ -23,7 +23,7 @@ def _entry(table: tl.tensor | None, stride: int, i: tl.tensor, mask: tl.tensor, 
 
 
 @triton.jit
-def _count_good(offsets: tl.tensor, stride: int, count: int, length: int) -> tl.tensor:
+def count_good(offsets: tl.tensor, stride: int, count: int, length: int) -> tl.tensor:
     """The sequences before the first whose offsets are negative, fall or pass the end."""
     good = tl.zeros([BLOCK], tl.int64) + count
     for first in range(0, count, BLOCK):
@@ -55,7 +55,7 @@ def plan(
     zero = tl.zeros([BLOCK], tl.int64)
     good = count
     if offsets is not None:
-        good = _count_good(offsets, offset_stride, count, length)
+        good = count_good(offsets, offset_stride, count, length)
     live = i < good
 
     # Positions count tokens in the flattened batch.

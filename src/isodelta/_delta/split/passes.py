@@ -1,0 +1,119 @@
+"""The forward and the backward of a split call, built on those of any path."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from isodelta._delta.call import Call
+from isodelta._delta.grads import Grads
+from isodelta._delta.split import scan, segments
+from isodelta._delta.split.segments import Segments
+
+
+class Routines(NamedTuple):
+    """What a path does for this package."""
+
+    forward: Callable[[Call], None]
+    backward: Callable[[Call, Grads], None]
+    rewind: Callable[[Call, Tensor], None]  # of the backward, only the initial state's gradient
+    maps: Callable[[Call, Tensor, Tensor], None] | None = None  # given `Segments.spans`; else `forward` finds them
+
+
+def forward(call: Call, setting: int, path: Routines) -> None:
+    """The call has no slots or checkpoints."""
+    rule = segments.rule_for(setting, call, fewest=5 if path.maps else 16)
+    if rule is None:
+        return path.forward(call)
+    table = segments.cut(call, rule)
+    call = _packed(call, table)
+    entries = _states(call, len(table.own_slots))
+    faults = None if call.final is None else (table.offsets, call.final)
+    scan.advance(_maps(call, table, path), table.firsts, entries, call.initial, faults)
+    final_slots = None if call.final is None else table.final_slots
+    return path.forward(replace(call, initial=entries, initial_slots=table.own_slots, final_slots=final_slots))
+
+
+def backward(call: Call, grads: Grads, setting: int, path: Routines) -> None:
+    """Only two of a backward's parts are serial, and they run side by side. So it takes more segments to pay."""
+    rule = segments.rule_for(setting, call, fewest=16 if path.maps else 32)
+    if rule is None:
+        return path.backward(call, grads)
+    table = segments.cut(call, rule)
+    call = _packed(call, table)
+    maps = _maps(call, table, path)
+    entries, d_entries, d_exits = (_states(call, len(table.own_slots)) for _ in range(3))
+    scan.advance(maps, table.firsts, entries, call.initial)
+
+    d_exits.zero_()
+    if call.final is not None:
+        d_exits[table.firsts[1:] - 1] = call.final.float()
+    call = replace(call, initial=entries, final=d_exits)
+    path.rewind(call, d_entries)
+    scan.retreat(maps, table.firsts, d_exits, d_entries)
+    del maps
+
+    path.backward(call, Grads._make((*map(_flat, grads[:5]), None if grads.initial is None else d_entries)))
+    if grads.initial is not None:
+        torch.index_select(d_entries, 0, table.firsts[:-1], out=grads.initial)
+    return None
+
+
+def transfer(call: Call, path: Routines) -> Tensor:
+    """Each whole sequence's map, [N, HV, K, V + K]. Its N is the state that `call.initial` becomes."""
+    table = segments.cut(call, segments.filling(call.v.shape[2]), through=True)
+    start = _identity(call, call.sequences)
+    if call.initial is not None:
+        start = torch.cat((call.initial.float(), start[..., call.v.shape[3] :]), 3)
+    call = _packed(call, table)
+    states = start.new_empty(len(table.own_slots), *start.shape[1:])
+    scan.advance(_maps(call, table, path), table.firsts, states, start)
+    return states[table.firsts[1:] - 1]
+
+
+def _flat(x: Tensor) -> Tensor:
+    return x.flatten(0, 1).unsqueeze(0)
+
+
+def _packed(call: Call, table: Segments) -> Call:
+    q, k, v, g, beta, out = map(_flat, (call.q, call.k, call.v, call.g, call.beta, call.out))
+    return replace(call, q=q, k=k, v=v, g=g, beta=beta, out=out, cu_seqlens=table.offsets)
+
+
+def _states(call: Call, count: int, extra: int = 0) -> Tensor:
+    _, _, v_heads, value_dim = call.v.shape
+    return call.v.new_empty((count, v_heads, call.k.shape[3], value_dim + extra), dtype=torch.float32)
+
+
+def _identity(call: Call, count: int) -> Tensor:
+    """The map of no tokens."""
+    _, _, v_heads, value_dim = call.v.shape
+    identity = torch.eye(call.k.shape[3], dtype=torch.float32, device=call.k.device)
+    return F.pad(identity, (value_dim, 0)).expand(count, v_heads, -1, -1)
+
+
+def _maps(call: Call, table: Segments, path: Routines) -> Tensor:
+    """M is the state that the identity becomes when all values are zero. So it is just K more value channels."""
+    key_dim = call.k.shape[3]
+    maps = _states(call, len(table.spans), key_dim)
+    if path.maps is not None:
+        path.maps(call, table.spans, maps)
+    else:
+        v, slots = F.pad(call.v, (0, key_dim)), table.map_slots
+        states = {"initial": _identity(call, len(maps)), "initial_slots": slots, "final": maps, "final_slots": slots}
+        path.forward(replace(call, v=v, out=torch.empty_like(v), **states))
+    return maps
+
+
+def rewind_by(backward: Callable[[Call, Grads], None]) -> Callable[[Call, Tensor], None]:
+    return functools.partial(_rewind, backward)
+
+
+def _rewind(backward: Callable[[Call, Grads], None], call: Call, d_initial: Tensor) -> None:
+    rows = [x.new_empty(x.shape) for x in (call.q, call.k, call.v)]
+    gates = [x.new_empty(x.shape, dtype=torch.float32) for x in (call.g, call.beta)]
+    backward(replace(call, initial=torch.zeros_like(d_initial)), Grads._make((*rows, *gates, d_initial)))

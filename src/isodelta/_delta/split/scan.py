@@ -1,0 +1,70 @@
+"""Taking states through chains of maps, in fp32.
+
+A chain is the rows `firsts[n]` to `firsts[n + 1]` of a table of states [R, HV, K, V]. `maps` is [R - N, HV, K, V + K],
+each N beside its M, and map r - n leads from row r of chain n to the next.
+"""
+
+import itertools
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from isodelta._core import rows
+from isodelta._delta.cpu import product
+from isodelta._delta.split import segments
+
+
+def advance(
+    maps: Tensor,
+    firsts: Tensor,
+    states: Tensor,
+    initial: Tensor | None,
+    faults: tuple[Tensor, Tensor] | None = None,
+) -> None:
+    """Fills each chain's rows, the first with its row of `initial` or zeros. The states may have more columns than N,
+    which then counts as zero there.
+
+    `faults` are the segments' offsets and a state for each chain, which becomes NaN if the chain ends at a bad offset.
+    """
+    matrices, constants = _parts(maps)
+    if segments.on_gpu(states):
+        from isodelta._delta.split import gpu
+
+        gpu.scan(matrices, constants, firsts, states, initial, faults, reverse=False)
+        return
+    for n, (first, end) in enumerate(itertools.pairwise(firsts.tolist())):
+        states[first] = 0 if initial is None else initial[n]
+        for r in range(first, end - 1):
+            states[r + 1] = _step(matrices[r - n], states[r], constants[r - n])
+
+
+def retreat(maps: Tensor, firsts: Tensor, d_exits: Tensor, d_entries: Tensor) -> None:
+    """The gradient of the state that leaves each row but a chain's last, which is left as it is.
+
+    `d_entries` is that of the state that enters each row, through that row's own results alone.
+    """
+    matrices = _parts(maps)[0].mT
+    if segments.on_gpu(d_exits):
+        from isodelta._delta.split import gpu
+
+        gpu.scan(matrices, d_entries, firsts, d_exits, None, None, reverse=True)
+        return
+    for n, (first, end) in enumerate(itertools.pairwise(firsts.tolist())):
+        for r in range(end - 1, first, -1):
+            d_exits[r - 1] = d_entries[r] if r == end - 1 else _step(matrices[r - n], d_exits[r], d_entries[r])
+
+
+def _parts(maps: Tensor) -> tuple[Tensor, Tensor]:
+    key_dim = maps.shape[2]
+    return maps[..., -key_dim:], maps[..., :-key_dim]
+
+
+def _step(matrix: Tensor, state: Tensor, constant: Tensor) -> Tensor:
+    """Under the rules of `cpu`: fresh operands, whose sizes are multiples of 16."""
+    key_dim, width = state.shape[1:]
+    a, b = (F.pad(x, (0, -x.shape[2] % 16, 0, -key_dim % 16)).contiguous() for x in (matrix, state))
+    with torch.no_grad(), rows.plain_fp32():
+        result = product(a, b)[:, :key_dim, :width]
+    result[..., : constant.shape[2]] += constant
+    return result

@@ -1,0 +1,105 @@
+"""Where sequences are cut. That affects the bits, so it never depends on the rest of the batch."""
+
+import itertools
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from isodelta._delta.call import TILE, Call
+
+AUTO = -1  # as a setting; 0 cuts nothing, and any other is the length of a segment
+_STREAMS = 128  # about as many as a large GPU runs at once
+_LEAST = 1024  # tokens; shorter segments spend too much of their time on states
+
+
+class Rule(NamedTuple):
+    """A sequence longer than `above` is cut into `pieces` equal runs of tiles, unless they would be under `least`."""
+
+    above: int
+    least: int
+    pieces: int
+
+    def step(self, length: int) -> int:
+        if length <= self.above:
+            return max(length, 1)
+        return max(self.least, -(-length // (TILE * self.pieces)) * TILE)
+
+
+def setting(split_time: object) -> int:
+    if isinstance(split_time, bool):
+        return AUTO if split_time else 0
+    if not isinstance(split_time, int):
+        raise TypeError(f"split_time is a {type(split_time).__name__}; it must be True, False or a number of tokens")
+    if not 0 < split_time < 2**30 or split_time % TILE:
+        raise ValueError(f"split_time is {split_time}; a segment must be a positive multiple of {TILE}, below 2^30")
+    return split_time
+
+
+def filling(v_heads: int) -> Rule:
+    """Enough segments for one sequence to fill a GPU."""
+    return Rule(0, _LEAST, max(1, _STREAMS // v_heads))
+
+
+def rule_for(setting: int, call: Call, fewest: int) -> Rule | None:
+    """None if no sequence of the call can be cut. Under `fewest` segments, their maps cost more than they save."""
+    v_heads = call.v.shape[2]
+    if setting == AUTO:
+        rule = filling(v_heads)._replace(above=512 * max(v_heads, 8))
+    else:
+        rule = Rule(setting, setting, 2**20)
+    worthwhile = setting != 0 and rule.pieces >= fewest
+    return rule if worthwhile and call.q.shape[1] > rule.above and call.sequences > 0 else None
+
+
+class Segments(NamedTuple):
+    """A packed batch of R segments, in int32. Each sequence has at least one, and spare ones at the end are empty.
+
+    Each segment but its sequence's last has a map. That of segment r, in sequence n, is number r - n.
+    From a bad offset on, every sequence has one segment, whose end is -1.
+    """
+
+    offsets: Tensor  # [R + 1]
+    firsts: Tensor  # [N + 1]: each sequence's first segment
+    own_slots: Tensor  # [R]: r, or -1 if it is spare
+    final_slots: Tensor  # [R]: n if it ends its sequence, or -1
+    map_slots: Tensor  # [R]: its map, or -1
+    spans: Tensor  # [R - N, 2]: each map's first token and length, which is 0 if it is spare
+
+
+def cut(call: Call, rule: Rule, *, through: bool = False) -> Segments:
+    """With `through`, each sequence ends in an empty segment, so that all its tokens have maps."""
+    batch, length = call.q.shape[:2]
+    count, tokens = call.sequences, batch * length
+    cuts = min(max(tokens - 1, 0) // rule.least, min(count, tokens // (rule.above + 1)) * (rule.pieces - 1))
+    maps = cuts + count * through
+    rows = count + maps
+    shapes = (rows + 1, count + 1, rows, rows, rows, (maps, 2))
+    table = Segments(*(call.q.new_empty(shape, dtype=torch.int32) for shape in shapes))
+    if on_gpu(call.q):
+        from isodelta._delta.split import gpu
+
+        gpu.cut(table, call.cu_seqlens, length, rule, through)
+    else:
+        offsets = [n * length for n in range(batch + 1)] if call.cu_seqlens is None else call.cu_seqlens.tolist()
+        _fill(table, offsets, rule, through)
+    return table
+
+
+def on_gpu(x: Tensor) -> bool:
+    return x.is_cuda
+
+
+def _fill(table: Segments, offsets: list[int], rule: Rule, through: bool) -> None:
+    records, firsts, spans = [], [0], []
+    for n, (start, end) in enumerate(itertools.pairwise(offsets)):
+        starts = [*range(start, max(end, start + 1), rule.step(end - start)), *[end] * through]
+        for first, last in itertools.pairwise(starts):
+            records.append((first, len(records), -1, len(spans)))
+            spans.append((first, last - first))
+        records.append((starts[-1], len(records), n, -1))
+        firsts.append(len(records))
+    spare = len(table.spans) - len(spans)
+    bounds, *slots = zip(*records, *[(offsets[-1], -1, -1, -1)] * spare, strict=True)
+    for target, values in zip(table, ((*bounds, offsets[-1]), firsts, *slots, spans + [(0, 0)] * spare), strict=True):
+        target.copy_(torch.tensor(values, device="cpu").view(target.shape))
