@@ -62,6 +62,7 @@ class Call:
     final_slots: Tensor | None = None
     checkpoints: Tensor | None = None
     checkpoint_rows: Tensor | None = None
+    used: Tensor | None = None  # portable path only: sequence n ends after this many of its rows, and leaves the rest
 
     @property
     def per_channel(self) -> bool:

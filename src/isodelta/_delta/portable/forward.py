@@ -81,7 +81,7 @@ def make_plan(call: Call) -> tuple[Tensor, Tensor]:
     tile_count = batch * length // TILE + count
     sequence_table = call.q.new_empty((count + 2, plan.SEQUENCE_FIELDS.value), dtype=torch.int64)
     tile_table = sequence_table.new_empty((tile_count, plan.TILE_FIELDS.value))
-    indices = (call.cu_seqlens, call.initial_slots, call.final_slots)
+    indices = (call.cu_seqlens, call.initial_slots, call.final_slots, call.used)
     _plan(
         ((tile_count + 1) // plan.BLOCK.value + 1, 1, 1),
         *(sequence_table, tile_table, *indices, *map(_stride, indices)),

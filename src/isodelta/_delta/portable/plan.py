@@ -34,16 +34,18 @@ def count_good(offsets: tl.tensor, stride: int, count: int, length: int) -> tl.t
     return tl.min(good, 0)
 
 
-@triton.jit(do_not_specialize=range(13))
+@triton.jit(do_not_specialize=range(15))
 def plan(
     sequences: tl.tensor,
     tiles: tl.tensor,
     offsets: tl.tensor | None,
     sources: tl.tensor | None,
     targets: tl.tensor | None,
+    used: tl.tensor | None,
     offset_stride: tl.int64,
     source_stride: tl.int64,
     target_stride: tl.int64,
+    used_stride: tl.int64,
     source_count: tl.int64,
     target_count: tl.int64,
     count: tl.int64,
@@ -61,6 +63,7 @@ def plan(
     # Positions count tokens in the flattened batch.
     start = _entry(offsets, offset_stride, i, live, i * length)
     end = _entry(offsets, offset_stride, i + 1, live, start + length)
+    end = start + _entry(used, used_stride, i, live, end - start)
     source = _entry(sources, source_stride, i, live, i)
     target = _entry(targets, target_stride, i, live, i)
     task = tl.where(source < 0, FILL_ZERO, COMPUTE)
@@ -92,6 +95,7 @@ def plan(
         span -= span // 2
     start = _entry(offsets, offset_stride, owner, owner < good, owner * length)
     end = _entry(offsets, offset_stride, owner + 1, owner < good, start + length)
+    end = start + _entry(used, used_stride, owner, owner < good, end - start)
     first = start + (i - start // TILE - owner) * TILE
     tokens = tl.where(first < start, 0, tl.maximum(0, tl.minimum(end - first, TILE)))
     if offsets is not None:
