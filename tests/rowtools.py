@@ -29,7 +29,7 @@ needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason
 @contextlib.contextmanager
 def kernels_on_cpu_tensors():
     with contextlib.ExitStack() as stack:
-        for family in ("_norm", "_conv", "_rope"):
+        for family in ("_norm", "_conv", "_rope", "_linear"):
             gpu = importlib.import_module(f"isodelta.{family}.gpu")
             stack.enter_context(mock.patch(f"isodelta.{family}.ops.path", lambda _, gpu=gpu: gpu))
         stack.enter_context(

@@ -14,7 +14,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
 import isodelta
-from isodelta._tools import bench, contenders, demo, info, records, report, workloads
+from isodelta._tools import bench, contenders, demo, info, parity, records, report, workloads
 
 # The GPU's cells would keep a CPU busy for hours.
 CPU_HEADS = [(4, 16), (16, 32)]
@@ -45,12 +45,20 @@ def _parser() -> argparse.ArgumentParser:
     for name, run, summary in (
         ("demo", _demo, "run the gated delta rule, and check its accuracy, bits and speed"),
         ("bench", _bench, "time the gated delta rule beside the other libraries that are installed"),
+        ("parity", _parity, "find where a model's decode stops having the bits of its training forward"),
         ("info", _info, "print the fingerprint and what else a bug report needs"),
     ):
         subparsers[name] = commands.add_parser(name, help=summary, description=summary)
         subparsers[name].set_defaults(run=run)
         if name != "info":
             subparsers[name].add_argument("--device", type=_device, help="cpu, cuda or cuda:N (default: a GPU if any)")
+
+    add = subparsers["parity"].add_argument
+    add("model", metavar="MODEL", help="a causal language model of transformers: a folder, or a name on the Hub")
+    add("--dtype", choices=("auto", "bfloat16", "float16", "float32"), default="auto", help="default: as saved")
+    add = subparsers["parity"].add_mutually_exclusive_group().add_argument
+    add("--text", help="what to run, through the model's tokenizer (default: random tokens)")
+    add("--length", type=_positive, default=80, metavar="N", help="how many random tokens (default: 80)")
 
     add = subparsers["bench"].add_argument_group("what to time").add_argument
     add("--libraries", nargs="+", choices=contenders.LIBRARIES, metavar="NAME", help=", ".join(contenders.LIBRARIES))
@@ -111,6 +119,18 @@ def _demo(args: argparse.Namespace, console: Console) -> int:
     device = _chosen_device(args)
     with torch.cuda.device(device if device.type == "cuda" else -1):
         return 0 if demo.run(device, console) else 1
+
+
+def _parity(args: argparse.Namespace, console: Console) -> int:
+    if importlib.util.find_spec("transformers") is None:
+        raise UsageError("parity needs transformers: pip install transformers")
+    if args.length < 2:
+        raise UsageError(f"--length is {args.length}; it must be at least 2")
+    try:
+        model, tokens = parity.load(args.model, args.dtype, _chosen_device(args), args.text, args.length)
+    except ValueError as error:
+        raise UsageError(error) from error
+    return 0 if parity.run(model, tokens, console) else 1
 
 
 def _info(args: argparse.Namespace, console: Console) -> int:

@@ -1,0 +1,113 @@
+"""Tiling and launching the product. No choice made here changes a bit."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from isodelta._core import plans
+from isodelta._core.rows import VECTOR
+from isodelta._linear import kernels
+
+
+@dataclass(frozen=True, eq=False)  # made once each, and hashed by identity at every launch
+class Tile:
+    rows: int
+    columns: int
+    depth: int
+    warps: int
+    stages: int
+    mapped: bool = False  # the copy engine moves it
+    persistent: bool = False
+
+    def count(self, height: int, width: int) -> int:
+        return -(-height // self.rows) * -(-width // self.columns)
+
+
+HOPPER = (
+    Tile(16, 16, 256, 2, 6),
+    Tile(64, 64, 128, 4, 5),
+    Tile(128, 256, 64, 8, 3, mapped=True, persistent=True),
+)
+# Other GPUs may pick their instruction by the tile's shape, and nothing says that two instructions round alike.
+PORTABLE = Tile(64, 64, 64, 4, 3)
+# In fp32 an element is a chain of fused multiply-adds on any GPU.
+FP32_SMALL, FP32_LARGE = Tile(16, 16, 64, 4, 3), Tile(64, 128, 16, 4, 3)
+
+
+class Gpu(NamedTuple):
+    hopper: bool
+    processors: int
+
+
+@functools.cache
+def gpu_of(device: torch.device) -> Gpu:
+    properties = torch.cuda.get_device_properties(device)
+    return Gpu(torch.version.hip is None and properties.major == 9, properties.multi_processor_count)
+
+
+@functools.lru_cache(4096)
+def choose(gpu: Gpu, dtype: torch.dtype, height: int, width: int) -> Tile:
+    if dtype == torch.float32:
+        return FP32_LARGE if height > 32 and FP32_LARGE.count(height, width) > gpu.processors // 4 else FP32_SMALL
+    if not gpu.hopper:
+        return PORTABLE
+    return HOPPER[(height > 16) + (height > 512)]
+
+
+class Operand(NamedTuple):
+    """A matrix as it lies in memory, in rows of whole, aligned vectors."""
+
+    lying: Tensor
+    transposed: bool
+
+    @staticmethod
+    def of(x: Tensor) -> "Operand":
+        transposed = x.stride(1) != 1 and x.stride(0) == 1
+        lying = x.T if transposed else x
+        (outer, inner), (stride, step) = lying.shape, lying.stride()
+        if step != 1 or stride < inner or (stride | inner) % VECTOR or lying.data_ptr() % 16:
+            lying, source = x.new_zeros((outer, inner + -inner % VECTOR)), lying
+            lying[:, :inner] = source.detach()
+        return Operand(lying, transposed)
+
+    def arguments(self, tile: Tile, size: int) -> tuple[Any, int, int, bool]:
+        x, transposed = self
+        if tile.mapped:
+            box = [tile.depth, size] if transposed else [size, tile.depth]
+            return TensorDescriptor.from_tensor(x, box), 0, 0, transposed
+        return x, x.stride(0) // VECTOR, x.shape[1] // VECTOR, transposed
+
+
+_compiled: set[tuple[Any, ...]] = set()
+
+
+def forward(x: Tensor, weight: Tensor, bias: Tensor | None, y: Tensor) -> None:
+    gpu, (height, depth), width = gpu_of(x.device), x.shape, y.shape[1]
+    left, right = Operand.of(x), Operand.of(weight)
+    if bias is not None:
+        bias = bias.contiguous()
+    kind = x.device, x.dtype, width, right.transposed, None if bias is None else bias.dtype
+    if kind not in _compiled and not left.transposed:  # one row on each tile now, so that no later height compiles
+        for tile in {choose(gpu, x.dtype, rows, width) for i in range(21) for rows in (2**i, 3 * 2**i)}:
+            launch(gpu, tile, left, right, bias, y[:1], depth)
+        _compiled.add(kind)
+    launch(gpu, choose(gpu, x.dtype, height, width), left, right, bias, y, depth)
+
+
+def launch(gpu: Gpu, tile: Tile, x: Operand, weight: Operand, bias: Tensor | None, y: Tensor, depth: int) -> None:
+    height, width = y.shape
+    y_map = None
+    if tile.mapped:
+        plans.refuse()  # a descriptor holds on to its tensor
+        if width % VECTOR == 0:
+            y_map = TensorDescriptor.from_tensor(y, [tile.rows, tile.columns])
+    tiles = tile.count(height, width)
+    kernels.linear(
+        (min(tiles, gpu.processors) if tile.persistent else tiles, 1, 1), y, bias, y_map, height, width, depth,
+        *x.arguments(tile, tile.rows), *weight.arguments(tile, tile.columns), tile,
+        num_warps=tile.warps, num_stages=tile.stages,
+    )  # fmt: skip

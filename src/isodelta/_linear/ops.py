@@ -1,0 +1,60 @@
+"""The registered operator. Its gradients are the same product, of transposed views."""
+
+import functools
+import math
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from isodelta._core import library
+from isodelta._linear import cpu
+
+
+@functools.cache
+def path(on_gpu: bool) -> ModuleType:
+    if not on_gpu:
+        return cpu
+    from isodelta._linear import gpu  # needs Triton
+
+    return gpu
+
+
+def _matrix(x: Tensor) -> Tensor:
+    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+
+
+def _allocate(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return x.new_empty((*x.shape[:-1], weight.shape[0]))
+
+
+def forward(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    y = _allocate(x, weight, bias)
+    if x.numel() and weight.numel():
+        path(x.is_cuda).forward(_matrix(x), weight, bias, _matrix(y))
+    else:
+        y[...] = 0 if bias is None else bias
+    return y
+
+
+forward_op = library.define("linear(Tensor x, Tensor weight, Tensor? bias) -> Tensor", forward, _allocate)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    x, weight, bias = inputs
+    ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)  # a frozen layer keeps no activations
+    ctx.bias_dtype = None if bias is None else bias.dtype
+
+
+def _differentiate(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+    x, weight = ctx.saved_tensors
+    want_x, want_weight, want_bias = ctx.needs_input_grad
+    return (
+        forward_op(dy, weight.T, None) if want_x else None,
+        forward_op(_matrix(dy).T, _matrix(x).T, None) if want_weight else None,
+        _matrix(dy).sum(0, dtype=torch.float32).to(ctx.bias_dtype) if want_bias else None,
+    )
+
+
+torch.library.register_autograd("isodelta::linear", _differentiate, setup_context=_save)

@@ -1,0 +1,58 @@
+"""`isodelta parity`: a checkpoint's gap between decode and training, without isodelta and with it."""
+
+from typing import Any
+
+import torch
+from rich.console import Console
+from rich.table import Table
+
+import isodelta
+from isodelta.integrations import transformers as integration
+from isodelta.integrations.parity import NOT_COVERED, Parity
+
+MODES: dict[str, dict[str, bool]] = {
+    "enable()": {},
+    "exact_linear": {"exact_linear": True},
+    "exact_dense": {"exact_dense": True},
+}
+
+
+def load(name: str, dtype: str, device: torch.device, text: str | None, length: int) -> tuple[Any, torch.Tensor]:
+    """The model and its tokens. A checkpoint's own code is never run."""
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, trust_remote_code=False)
+    if text is None:
+        vocabulary = model.get_input_embeddings().num_embeddings
+        tokens = torch.randint(vocabulary, (1, length), generator=torch.Generator().manual_seed(0))
+    else:
+        tokens = AutoTokenizer.from_pretrained(name, trust_remote_code=False)(text, return_tensors="pt").input_ids
+        if tokens.shape[1] < 2:
+            raise ValueError(f"--text has {tokens.shape[1]} tokens; it must have at least 2")
+    return model.to(device), tokens.to(device)
+
+
+def run(model: Any, tokens: torch.Tensor, console: Console) -> bool:
+    """Whether the last and strictest mode is exact."""
+    console.print(f"{type(model).__name__}, {model.dtype}, {tokens.shape[1]} tokens")
+    console.print(isodelta.fingerprint(tokens.device))
+    results: dict[str, Parity] = {"transformers": isodelta.parity(model, tokens)}
+    for mode, options in MODES.items():
+        try:
+            integration.enable(model, **options)
+        except ValueError as error:
+            console.print(f"No {mode}: {error}")
+            break
+        results[mode] = isodelta.parity(model, tokens)
+
+    table = Table(box=None, pad_edge=False)
+    for title in ("Mode", "Largest gap", "Mean gap", "Outputs that differ", "First to differ"):
+        table.add_column(title, overflow="fold")
+    for mode, result in results.items():
+        first = "none" if result.first is None else f"{result.first.module} ({result.first.kind})"
+        counts = f"{len(result.differences)} of {result.compared}"
+        table.add_row(mode, f"{result.max_gap:.3g}", f"{result.mean_gap:.3g}", counts, first)
+    console.print(table)
+    console.print("The gaps are between the log-probabilities of the training forward and of token-by-token decode.")
+    console.print(NOT_COVERED)
+    return result.exact

@@ -1,0 +1,93 @@
+"""What every delta-rule layer does between its projections: the convolution, the rule and the gated norm."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from isodelta._conv.api import causal_conv1d
+from isodelta._core import plans
+from isodelta._delta import validate as delta_validate
+from isodelta._delta.api import Gates, gated_delta_rule, kimi_delta_attention
+from isodelta._delta.call import GateForm
+from isodelta._norm.api import check_eps, gated_rms_norm
+from isodelta.cache import StateCache, validate
+
+
+class Form(NamedTuple):
+    """A layer's sizes and options."""
+
+    rule: str  # "gdn" or "kda"
+    heads: int
+    v_heads: int
+    key_dim: int
+    value_dim: int
+    conv_width: int
+    eps: float
+    beta_scale: float = 1.0
+    lower_bound: float | None = None
+
+    @property
+    def channels(self) -> tuple[int, int, int]:
+        """Of q, k and v."""
+        return self.heads * self.key_dim, self.heads * self.key_dim, self.v_heads * self.value_dim
+
+    def check(self) -> None:
+        validate.sizes(0, *self[1:5], torch.float32, self.rule, 1, self.conv_width, 0)
+        check_eps(self.eps)
+        options = GateForm(lower_bound=self.lower_bound, beta_scale=self.beta_scale)
+        delta_validate.gates(options, torch.empty(0, 0, 0, 0, device="meta"))
+
+    def check_cache(self, cache: StateCache) -> None:
+        """Before the convolution changes a cache that the rule would then refuse."""
+        if not isinstance(cache, StateCache):
+            raise TypeError(f"cache is a {type(cache).__name__}; it must be an isodelta.StateCache")
+        held = cache.rule, cache.heads, cache.v_heads, cache.key_dim, cache.value_dim, cache.conv_width
+        if held != self[:6]:
+            raise ValueError(f"cache has ({', '.join(self._fields[:6])}) = {held}; it must have the layer's {self[:6]}")
+
+    def new_cache(self, num_slots: int, **options: Any) -> StateCache:
+        sizes = self.heads, self.v_heads, self.key_dim, self.value_dim
+        return StateCache(num_slots, *sizes, rule=self.rule, conv_width=self.conv_width, **options)
+
+
+@plans.planned
+def mix(
+    form: Form,
+    qkv: Tensor,
+    z: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    taps: Tensor,
+    A_log: Tensor,
+    dt_bias: Tensor,
+    norm_weight: Tensor,
+    cu_seqlens: Tensor | None,
+    cache: StateCache | None = None,
+    slots: Tensor | None = None,
+    **options: Any,
+) -> Tensor:
+    """From the projections [B, T, ...] and the parameters, shaped as models hold them, to [B, T, HV * V].
+
+    z gates the output, and g and beta are logits. z may also be [B, T, ..., V]. `options` are for the cache.
+    """
+    taps = taps.squeeze(1)
+    if cache is None:
+        qkv, _ = causal_conv1d(qkv, taps, activation="silu", cu_seqlens=cu_seqlens)
+    else:
+        qkv = cache.conv(qkv, taps, None, slots, cu_seqlens=cu_seqlens, activation="silu", **options)
+
+    q, k, v = qkv.split(form.channels, -1)
+    q, k = q.unflatten(-1, (form.heads, form.key_dim)), k.unflatten(-1, (form.heads, form.key_dim))
+    v = v.unflatten(-1, (form.v_heads, form.value_dim))
+    if kda := form.rule == "kda":
+        g = g.unflatten(-1, (form.v_heads, form.key_dim))
+    gates = Gates(A_log.flatten(), dt_bias, beta_scale=form.beta_scale, lower_bound=form.lower_bound)
+    if cache is None:
+        rule = kimi_delta_attention if kda else gated_delta_rule
+        o, _ = rule(q, k, v, g, beta, gates=gates, cu_seqlens=cu_seqlens)
+    else:
+        o = cache.extend(q, k, v, g, beta, slots, gates=gates, cu_seqlens=cu_seqlens, **options)
+
+    z = z.view(o.shape) if z.ndim == 3 else z
+    return gated_rms_norm(o.view(z.shape), z, norm_weight, form.eps, activation="sigmoid" if kda else "silu").flatten(2)
