@@ -20,8 +20,8 @@ def test_in_the_interpreter():
     slow = ("every_offset", "depend_on_neither", "head_sizes", "test_checked", "every_other", "wider_rows")
     command = [sys.executable, "-m", "pytest", "-q", "-m", "not gpu", "-k", f"not ({' or '.join(slow)})"]
     environment = os.environ | {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
-    tests = str(Path(__file__).with_name("test_decode.py"))
-    result = subprocess.run([*command, tests], env=environment, capture_output=True, text=True, timeout=900)
+    tests = [str(Path(__file__).with_name(name)) for name in ("test_decode.py", "test_checkpoints.py")]
+    result = subprocess.run([*command, *tests], env=environment, capture_output=True, text=True, timeout=900)
     assert result.returncode == 0, result.stdout[-6000:]
 
 

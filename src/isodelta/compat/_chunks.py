@@ -1,6 +1,5 @@
 """The state that enters each 64-token chunk, which several libraries return as `h`."""
 
-import torch
 from torch import Tensor
 
 from isodelta._core import checks
@@ -19,11 +18,3 @@ def count(batch: Batch, chunk_indices: Tensor | None) -> int:
 
 def of(length: int) -> int:
     return (length + TILE - 1) // TILE
-
-
-def rows(batch: Batch, chunk_offsets: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
-    """The call's `checkpoint_rows`, and each sequence's first row and number of rows."""
-    sequence, tile, lengths = batch.tiles()
-    counts = (lengths + (TILE - 1)) // TILE
-    firsts = counts.cumsum(0) - counts if chunk_offsets is None else chunk_offsets[: batch.sequences]
-    return torch.where(tile < counts[sequence], firsts[sequence] + tile, -1), firsts, counts

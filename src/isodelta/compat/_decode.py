@@ -34,8 +34,6 @@ def gated(
         a = _unfold("a", a, v, (*shape, k.shape[3]))
         if gates.A_log is not None:
             gates.A_log = gates.A_log.flatten()
-        if gates.dt_bias is not None:
-            gates.dt_bias = _unfold("dt_bias", gates.dt_bias, v, a.shape[2:])
     else:
         a = _unfold("a", a, v, shape)
     return Batch(q, k, v, a, b, gates, scale, normalize, cu_seqlens, per_channel=is_kda)

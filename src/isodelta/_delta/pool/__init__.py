@@ -4,6 +4,7 @@ These calls change their arguments in place, never sync with the host, and have 
 """
 
 from isodelta._delta.pool.batch import Batch
+from isodelta._delta.pool.checkpoints import Checkpoints
 from isodelta._delta.pool.staging import FP8
 
-__all__ = ["FP8", "Batch"]
+__all__ = ["FP8", "Batch", "Checkpoints"]

@@ -1,8 +1,7 @@
 """The checks of a call's arguments, and the two operators that run it."""
 
-import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,16 +9,9 @@ from torch import Tensor
 from isodelta._core import checks, library
 from isodelta._core.checks import FLOATS, INDICES
 from isodelta._delta import validate
-from isodelta._delta.call import TILE, Call, GateForm
-from isodelta._delta.pool import recurrent, staging
-
-
-class Tiles(NamedTuple):
-    """What each entry of a call's `checkpoint_rows` stands for. Spare entries lie outside their sequence."""
-
-    sequence: Tensor
-    tile: Tensor  # the entry is for the state before this tile
-    lengths: Tensor  # [N]
+from isodelta._delta.call import Call, GateForm
+from isodelta._delta.pool import checkpoints, recurrent, staging
+from isodelta._delta.pool.checkpoints import Checkpoints
 
 
 class Batch:
@@ -40,9 +32,9 @@ class Batch:
         v_first: bool = True,
         per_channel: bool = False,
     ) -> None:
-        """With `per_channel`, which only `recur` serves, g is [B, T, HV, K] and dt_bias [HV, K], already checked."""
-        self.sequences = validate.tokens(q, k, v, g[..., 0] if per_channel else g, beta, cu_seqlens)
-        validate.gates(dataclasses.replace(gates, dt_bias=None) if per_channel else gates, v)
+        """With `per_channel`, g is [B, T, HV, K]: KDA."""
+        self.sequences = validate.tokens(q, k, v, g, beta, cu_seqlens, per_channel)
+        gates = validate.gates(gates, v, q.shape[3] if per_channel else None)
         checks.flag("the option to normalise q and k", normalize)
         checks.flag("state_v_first", v_first)
         self.q, self.k, self.v, self.g, self.beta, self.cu_seqlens = q, k, v, g, beta, cu_seqlens
@@ -96,20 +88,6 @@ class Batch:
         sizes = (value_dim, key_dim) if self.v_first else (key_dim, value_dim)
         return self.v.new_empty((rows, v_heads, *sizes), dtype=dtype)
 
-    def tiles(self) -> Tiles:
-        batch, length = self.v.shape[:2]
-        entries = torch.arange(batch * length // TILE + self.sequences, device=self.v.device)
-        numbers = entries[: self.sequences]
-        if self.cu_seqlens is None:
-            starts, lengths = numbers * length, torch.full_like(numbers, length)
-        else:
-            starts, lengths = self.cu_seqlens[:-1], self.cu_seqlens.diff()
-        if self.sequences == 0:
-            return Tiles(numbers, numbers, lengths)
-        firsts = starts // TILE + numbers
-        sequence = torch.searchsorted(firsts[1:], entries, right=True)
-        return Tiles(sequence, entries - firsts[sequence], lengths)
-
     def prefill(
         self,
         out: Tensor,
@@ -117,13 +95,17 @@ class Batch:
         final: Tensor | None,
         initial_slots: Tensor | None = None,
         final_slots: Tensor | None = None,
-        checkpoints: Tensor | None = None,
-        checkpoint_rows: Tensor | None = None,
+        kept: Tensor | None = None,
+        wanted: Checkpoints = Checkpoints(),  # noqa: B008 (it is a tuple)
         out_rows: Tensor | None = None,
         restart: bool = False,
     ) -> None:
-        """The chunked forward, with the bits of `gated_delta_rule`. See `Call`, and `staging` for the last two."""
-        rest = (checkpoints if self.sequences else None, checkpoint_rows if self.sequences else None, out_rows)
+        """The chunked forward, with the bits of `gated_delta_rule`. `kept` receives the `wanted` checkpoints.
+
+        See `Call`, and `staging` for the last two.
+        """
+        kept = kept if self.sequences else None
+        rest = (kept, None if kept is None else checkpoints.rows(wanted, self.v, self.cu_seqlens), out_rows)
         self._run(_prefill, _prefill_op, (out, initial, final, initial_slots, final_slots, *rest), (restart,))
 
     def recur(
@@ -183,9 +165,9 @@ def _unpack(arguments: tuple[Any, ...]) -> tuple[tuple[Any, ...], Tensor | None,
 
 
 def _prefill(*arguments: Any) -> None:
-    fields, checkpoints, (rows, out_rows, restart) = _unpack(arguments)
+    fields, kept, (rows, out_rows, restart) = _unpack(arguments)
     call = Call(*fields)
-    call.checkpoints, call.checkpoint_rows = checkpoints, rows
+    call.checkpoints, call.checkpoint_rows = kept, rows
     staging.run(call, out_rows, restart)
 
 

@@ -72,7 +72,7 @@ def chunk_gated_delta_rule(
         checks.shape("cu_seqlens_cpu", cu_seqlens_cpu, "N + 1", cu_seqlens.shape)
         chunks = int(((cu_seqlens_cpu.diff().clamp(min=0) + (TILE - 1)) // TILE).sum().item())
     h = batch.new_states(v.shape[0] * chunks, k.dtype)
-    batch.prefill(o, initial_state, final, checkpoints=h, checkpoint_rows=_chunks.rows(batch)[0])
+    batch.prefill(o, initial_state, final, kept=h)
     return o, final, h.unflatten(0, (v.shape[0], chunks))
 
 

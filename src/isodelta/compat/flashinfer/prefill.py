@@ -7,8 +7,8 @@ from torch import Tensor
 from isodelta._core import checks, plans
 from isodelta._core.checks import FLOATS, INDICES
 from isodelta._delta.call import TILE, GateForm
-from isodelta._delta.pool import FP8, Batch
-from isodelta.compat import _chunks, _options
+from isodelta._delta.pool import FP8, Batch, Checkpoints
+from isodelta.compat import _options
 
 STATES = FLOATS + FP8
 
@@ -76,18 +76,17 @@ def chunk_gated_delta_rule(
     _check_checkpoints(batch, every, state_checkpoints, checkpoint_cu_starts, checkpoint_state_indices, prefix_lens)
     if prefix_lens is not None:
         batch, places = _aligned(batch, prefix_lens)
-    checkpoints, rows = state_checkpoints, None
-    if checkpoint_cu_starts is not None:
-        rows = _checkpoint_rows(batch, every, checkpoint_cu_starts, checkpoint_state_indices, prefix_lens)
+    kept = state_checkpoints
+    wanted = Checkpoints(checkpoint_cu_starts, None, every, checkpoint_state_indices, prefix_lens)
     if train_states is not None:
         if not batch_invariant or every:
             raise ValueError("train_states needs batch_invariant=True, and no checkpoints")
         batch.check_states("train_states", train_states, None, (torch.float32,))
-        checkpoints, rows = train_states, _chunks.rows(batch)[0]
+        kept = train_states
 
     out = output[None] if places is None else batch.output("output", None)
     restart = output_state_indices is not None
-    batch.prefill(out, initial_state, final, slots, targets, checkpoints, rows, restart=restart)
+    batch.prefill(out, initial_state, final, slots, targets, kept, wanted, restart=restart)
     if places is not None:
         output.copy_(out[0, places])
     return (output, final) if output_final_state else output
@@ -203,16 +202,3 @@ def _aligned(batch: Batch, prefix_lens: Tensor) -> tuple[Batch, Tensor]:
     inputs = (spread(batch.q, 0), spread(batch.k, 0), spread(batch.v, 0), spread(batch.g, no_decay))
     offsets = torch.where(good, offsets + shifts, -1)
     return Batch(*inputs, spread(batch.beta, 0), gates, batch.scale, batch.normalize, offsets), places
-
-
-def _checkpoint_rows(batch: Batch, every: int, starts: Tensor, pages: Tensor | None, prefix: Tensor | None) -> Tensor:
-    """`batch` is aligned. Sequence n's j-th checkpoint is entry starts[n] + j, of `pages` if given."""
-    sequence, tile, lengths = batch.tiles()
-    before = torch.zeros_like(tile) if prefix is None else prefix[sequence] // TILE * TILE
-    position = before + tile * TILE
-    due = (tile > 0) & (tile * TILE <= lengths[sequence]) & (position % every == 0)
-    entries = starts[sequence] + position // every - before // every - 1
-    if pages is None:
-        return torch.where(due & (entries < starts[sequence + 1]), entries, -1)
-    due &= (entries >= 0) & (entries < pages.shape[0])
-    return F.pad(pages, (1, 0), value=-1)[torch.where(due, entries + 1, 0)]

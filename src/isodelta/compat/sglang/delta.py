@@ -6,7 +6,7 @@ from torch import Tensor
 from isodelta._core import checks, plans
 from isodelta._core.checks import INDICES
 from isodelta._delta.call import GateForm
-from isodelta._delta.pool import Batch
+from isodelta._delta.pool import Batch, Checkpoints, checkpoints
 from isodelta.compat import _chunks, _decode, _options
 
 
@@ -56,10 +56,10 @@ def chunk_gated_delta_rule(
     o = batch.output("out", None) if out is None else out
     chunks = _chunks.count(batch, chunk_indices)
     h = batch.new_states(v.shape[0] * chunks, k.dtype if track_state is None else torch.float32)
-    rows, firsts, counts = _chunks.rows(batch, chunk_offsets)
     final, final_slots = (initial_state, slots) if inplace_update else (None, None)
-    batch.prefill(o, initial_state, final, slots, final_slots, h, rows, output_indices)
+    batch.prefill(o, initial_state, final, slots, final_slots, h, Checkpoints(chunk_offsets), output_indices)
     if track_state is not None and track_chunk_idx is not None and h.shape[0]:
+        firsts, counts = checkpoints.spans(checkpoints.bounds(v, cu_seqlens)[1], chunk_offsets)
         tracked = (track_chunk_idx >= 0) & (track_chunk_idx < counts)
         if initial_state is not None and slots is not None:
             tracked &= (slots >= 0) & (slots < initial_state.shape[0])

@@ -1,11 +1,10 @@
 """vLLM's gated delta rule. States are [slots, HV, V, K]. Slot 0 and below are padding, with zero rows."""
 
-import torch
 from torch import Tensor
 
 from isodelta._core import checks, plans
-from isodelta._delta.call import TILE, GateForm
-from isodelta._delta.pool import Batch
+from isodelta._delta.call import GateForm
+from isodelta._delta.pool import Batch, Checkpoints
 from isodelta.compat import _decode, _options
 
 FIRST_SLOT = 1
@@ -38,14 +37,10 @@ def chunk_gated_delta_rule(
     batch = Batch(q, k, v, g, beta, GateForm(), scale, use_qk_l2norm_in_kernel, cu_seqlens)
     final = _options.fresh_final(batch, initial_state, output_final_state)
     o = batch.output("core_attn_out", None if core_attn_out is None else _front(core_attn_out, v))
-    rows = None
     if checkpoint_state is not None and checkpoint_offsets is not None:
         batch.check_states("checkpoint_state", checkpoint_state, batch.sequences)
         batch.check_indices("checkpoint_offsets", checkpoint_offsets)
-        sequence, tile, lengths = batch.tiles()
-        wanted = torch.where((checkpoint_offsets > 0) & (checkpoint_offsets < lengths), checkpoint_offsets, -1)
-        rows = torch.where(tile * TILE == wanted[sequence], sequence, -1)
-    batch.prefill(o, initial_state, final, checkpoints=checkpoint_state, checkpoint_rows=rows)
+    batch.prefill(o, initial_state, final, kept=checkpoint_state, wanted=Checkpoints(at=checkpoint_offsets))
     return batch.guarded(o), final
 
 

@@ -3,8 +3,6 @@
 A matrix product's rounding would depend on the number of heads, so there are only elementwise steps and row sums.
 """
 
-import dataclasses
-
 import torch
 from torch import Tensor
 
@@ -57,12 +55,10 @@ def _run(steps: Steps, sequence: cpu.Sequence) -> None:
 
 def _gates(steps: Steps, g: Tensor, beta: Tensor) -> tuple[Tensor, Tensor]:
     """The decay [T, HV, 1 or K] and the strength [T, HV, 1]."""
-    form = steps.gates
-    A_log, dt_bias = (x if x is None else x.reshape(g.shape[1], -1) for x in (form.A_log, form.dt_bias))
-    g = g if g.ndim == 3 else g[:, :, None]
-    both = cpu.gate_values(g, beta[:, :, None].expand_as(g), dataclasses.replace(form, A_log=A_log, dt_bias=dt_bias))
-    strength = both[:, :, :1, 1].float()
-    return both[..., 0].contiguous().exp().float(), strength.to(beta.dtype).float() if steps.round_beta else strength
+    decay = cpu.log_decay(g, steps.gates, steps.per_channel).contiguous().exp().float()
+    strength = cpu.strength(beta[:, :, None], steps.gates).float()
+    strength = strength.to(beta.dtype).float() if steps.round_beta else strength
+    return decay if steps.per_channel else decay[:, :, None], strength
 
 
 def _snapshot(steps: Steps, sequence: cpu.Sequence, t: int) -> Tensor | None:

@@ -15,8 +15,8 @@ from isodelta._delta.call import Call
 class Steps(Call):
     """A `Call` without checkpoints. The state stays in fp32 from its load to the end, and only stores round it.
 
-    g may be [B, T, HV, K], a decay for each key channel, with `dt_bias` [HV, K]. `out` may have any float dtype.
-    Slots below `first_slot` count as negative. `round_beta` rounds the strength to beta's dtype.
+    `out` may have any float dtype. Slots below `first_slot` count as negative. `round_beta` rounds the strength to
+    beta's dtype.
 
     With `accepted`, `initial_slots` is [N, columns] and sequence n starts from column `accepted[n] - 1`.
 
