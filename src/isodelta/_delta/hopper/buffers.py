@@ -106,9 +106,7 @@ def release(t: gl.tensor, BLOCKS: gl.constexpr) -> None:
 @gluon.jit
 def initialize(warp: gl.tensor, BLOCKS: gl.constexpr) -> None:
     """Each of the block's 16 warps sets up one barrier of each ring."""
-    # One use makes Gluon define the symbol `global_smem`. The launch gives it its real size.
-    word = gl.allocate_shared_memory(gl.int32, [1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-    word.store(gl.zeros([1], gl.int32, gl.BlockedLayout([1], [32], [gl.num_warps()], [0])))
+    ptx.declare_shared()
     ptx.fence_copy_engine()
     ptx.init_barrier(barrier(KEYED, warp, BLOCKS), 2)
     ptx.init_barrier(barrier(PREPARED, warp, BLOCKS), 4)

@@ -133,18 +133,23 @@ def feed_keys(t: gl.tensor, tile: Tile, group: gl.tensor, gates: Gates, BLOCKS: 
 
 
 @gluon.jit
+def scale_key(keys: gl.tensor, prepared: gl.tensor, row: gl.tensor) -> None:
+    """By the power of two that the record names. Each thread takes a row."""
+    address = prepared + record.KEY_POWERS + row
+    power = gl.inline_asm_elementwise("ld.shared.s8 $0, [$1];", "=r,r", [address], gl.int32, False, 1)
+    if power != 0:
+        factor = (127 + power << 23).to(gl.float32, bitcast=True).to(gl.float16)
+        for half in gl.static_range(2):
+            ptx.scale_row(keys + half * MATRIX + 128 * row, factor)
+        ptx.fence_copy_engine()
+
+
+@gluon.jit
 def _hand_to_chain(t: gl.tensor, at: gl.tensor, dtype: gl.constexpr, BLOCKS: gl.constexpr) -> None:
     """The record is at `at` in this block. fp16 keys first get their powers of two, of which most tiles have none."""
     if dtype == gl.float16:
         for i in gl.static_range(2):
-            row = 32 * i + ptx.lane()
-            address = at + record.KEY_POWERS + row
-            power = gl.inline_asm_elementwise("ld.shared.s8 $0, [$1];", "=r,r", [address], gl.int32, False, 1)
-            if power != 0:
-                factor = (127 + power << 23).to(gl.float32, bitcast=True).to(gl.float16)
-                for half in gl.static_range(2):
-                    ptx.scale_row(buffers.at(KEYS, t, BLOCKS) + half * MATRIX + 128 * row, factor)
-                ptx.fence_copy_engine()
+            scale_key(buffers.at(KEYS, t, BLOCKS), at, 32 * i + ptx.lane())
     ptx.arrive(buffers.barrier(READY, t, BLOCKS))
 
 

@@ -194,6 +194,13 @@ def send(source: gl.tensor, target: gl.tensor, size: gl.constexpr, rank: gl.tens
 
 
 @gluon.jit
+def declare_shared() -> None:
+    """One use makes Gluon define the symbol `global_smem`. The launch gives it its real size."""
+    word = gl.allocate_shared_memory(gl.int32, [1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    word.store(gl.zeros([1], gl.int32, gl.BlockedLayout([1], [32], [gl.num_warps()], [0])))
+
+
+@gluon.jit
 def load_shared(address: gl.tensor) -> gl.tensor:
     return gl.inline_asm_elementwise("ld.shared.f32 $0, [$1];", "=f,r", [address], gl.float32, False, 1)
 
