@@ -1,6 +1,7 @@
 """The backward's launches."""
 
 import dataclasses
+import math
 
 import torch
 import triton
@@ -9,9 +10,11 @@ from isodelta._core.launch import Launcher
 from isodelta._delta.call import Call
 from isodelta._delta.grads import Grads
 from isodelta._delta.portable import config, forward, gradients, sweeps
+from isodelta._delta.portable.kda import gradients as kda_gradients
 
 _sweeps, _gradients = Launcher(sweeps.sweeps), Launcher(gradients.gradients)
 _finish, _fill = Launcher(gradients.finish), Launcher(gradients.fill)
+_gradients_by_channel = Launcher(kda_gradients.gradients)
 
 
 def backward(call: Call, grads: Grads) -> None:
@@ -22,33 +25,44 @@ def backward(call: Call, grads: Grads) -> None:
     _, _, v_heads, value_dim = call.v.shape
     if batch == 0:
         return
-    q, k, v, _ = rows = [forward.readable(x) for x in (call.q, call.k, call.v, call.out)]
+    q, k, v, d_out = (forward.readable(x) for x in (call.q, call.k, call.v, call.out))
+    g, dt_bias = forward.gate_inputs(call)
     sequence_table, tile_table = forward.make_plan(call)
     matrices, scales = forward.make_scratch(call, batch * length)
     extras = torch.empty_like(scales)
-    forward.run_prepare(call, q, k, (matrices, scales, extras), tile_table, 0, batch * length)
+    parts = grads[:2] if heads == v_heads else [q.new_empty(batch, length, v_heads, key_dim) for _ in range(2)]
+    rows, decayed, by_channel, group = (q, k, v, d_out), None, (None, None), v_heads // heads
+    if call.per_channel:  # The sweeps are done with these rows before any gradient is written.
+        writers = grads.g.view(-1).view(q.dtype)[: g.numel()].view(g.shape)
+        decayed = forward.Decayed(*parts, writers, forward.make_decays(call, tile_table))
+        rows, by_channel = (*parts, v, d_out), decayed[2:]
+    forward.run_prepare(call, q, k, g, dt_bias, (matrices, scales, extras), decayed, tile_table, 0, batch * length)
 
     kept, d_kept = (q.new_empty(len(tile_table), v_heads, value_dim, key_dim) for _ in range(2))
-    common = (*rows, v.new_empty(v.shape), grads.v, kept, d_kept, scales)
-    strides = [stride for x in rows for stride in forward.row_strides(x)]
-    numbers = (*strides, length, v_heads, v_heads // heads, scales.shape[1])
+    swept = (v.new_empty(v.shape), grads.v, kept, d_kept, scales)
     ends = (None if x is None else x.float().contiguous() for x in (call.initial, call.final))
     gpu = config.gpu_of(q.device)
-    blocks = config.serial(gpu, q.dtype, key_dim, value_dim)
+    blocks = config.serial(gpu, q.dtype, key_dim, value_dim, call.per_channel)
     _sweeps(
         (call.sequences * v_heads * triton.cdiv(value_dim, blocks.width), 2, 1),
-        *(*common, matrices, sequence_table, *ends, grads.initial, *numbers),
+        *(*rows, *swept, matrices, sequence_table, *by_channel, *ends, grads.initial, *_strides(*rows)),
+        *(length, v_heads, v_heads // rows[1].shape[2], scales.shape[1]),
         *(key_dim, value_dim, blocks.width, blocks.stages),
         num_warps=blocks.warps,
         num_stages=1,
     )
 
-    parts = grads[:2] if heads == v_heads else [q.new_empty(batch, length, v_heads, key_dim) for _ in range(2)]
-    blocks = config.gradients(gpu, q.dtype)
-    _gradients(
+    blocks = config.gradients(gpu, q.dtype, call.per_channel)
+    common = (*swept, extras, tile_table, *parts, grads.g, grads.beta)
+    if decayed is None:
+        kernel, arguments = _gradients, (*rows, *common, *_strides(*rows))
+    else:
+        a_log, bound = call.gates.A_log, forward.as_float(call.gates.lower_bound)
+        gates = (decayed.decays, g, dt_bias, a_log, *map(forward.first_stride, (a_log, dt_bias)), bound)
+        kernel, arguments = _gradients_by_channel, (q, k, d_out, *common, *gates, *_strides(g, q, k, d_out))
+    kernel(
         (len(tile_table) * v_heads, 1, 1),
-        *(*common, extras, tile_table, *parts, grads.g, grads.beta, *numbers),
-        *(key_dim, value_dim, blocks.width),
+        *(*arguments, length, v_heads, group, scales.shape[1], key_dim, value_dim, blocks.width),
         num_warps=blocks.warps,
         num_stages=blocks.stages,
     )
@@ -59,11 +73,15 @@ def backward(call: Call, grads: Grads) -> None:
         for x, part, d_x in zip((q, k), parts, grads[:2], strict=True):
             _finish(
                 (triton.cdiv(count, per_block), 1, 1),
-                *(x, part, d_x, *forward.row_strides(x), count, length, heads, v_heads // heads, int(call.normalize)),
+                *(x, part, d_x, *forward.row_strides(x), count, length, heads, group, int(call.normalize)),
                 *(key_dim, width, per_block),
             )
     if call.cu_seqlens is not None:
-        _fill((128, 2, 1), sequence_table[-2:], *grads[:5], heads * key_dim, v_heads * value_dim, v_heads)
+        _fill((128, 2, 1), sequence_table[-2:], *grads[:5], *(math.prod(x.shape[2:]) for x in grads[1:5]))
+
+
+def _strides(*rows: torch.Tensor) -> list[int]:
+    return [stride for x in rows for stride in forward.row_strides(x)]
 
 
 def _in_fp32(call: Call, grads: Grads) -> None:

@@ -5,6 +5,8 @@ The state S is held as V x K, so that it and every other result is the left oper
     R = V^T + (S K^T) diag(key_scale)
     O^T = (S Q^T) diag(query_scale) + R readout^T
     S <- decay S + (R update^T) K
+
+With a decay for each key channel, `kda.prepare` has folded the scales and `update` into three sets of rows.
 """
 
 import triton
@@ -61,6 +63,28 @@ def step(
 
 
 @triton.jit
+def step_by_channel(
+    state: tl.tuple,
+    queries: tl.tensor,
+    readers: tl.tensor,
+    writers: tl.tensor,
+    stride: int,
+    decays: tl.tensor,
+    values: tl.tensor,
+    matrices: tl.tensor,
+    scales: tl.tensor,
+    tokens: tl.tensor,
+    K: tl.constexpr,
+) -> tuple[tl.tuple, tl.tensor]:
+    residual = tiles.add_transposed(states.read(state, readers, stride, tokens, K), values).to(values.dtype)
+    output = states.read(state, queries, stride, tokens, K)
+    output = product(residual, tl.trans(tiles.load_triangle(matrices, tokens, 1)), output)
+    if values.dtype == tl.float16:
+        output *= tiles.load_pair(scales + tiles.OTHER_SCALES, tokens)[0][None, :]
+    return states.write(states.decayed(state, decays, K), residual, writers, stride, tokens, K), output
+
+
+@triton.jit
 def _checkpoint(
     pool: tl.tensor,
     layout: tl.tuple,
@@ -76,7 +100,7 @@ def _checkpoint(
     states.store(pool + row * layout[1], (layout[2], layout[3]), (row >= 0) & (row < layout[0]), value, state, K, V)
 
 
-@triton.jit(do_not_specialize=range(11, 32))
+@triton.jit(do_not_specialize=range(13, 34))
 def chain(
     q: tl.tensor,
     k: tl.tensor,
@@ -86,6 +110,8 @@ def chain(
     scales: tl.tensor,
     sequences: tl.tensor,
     carry: tl.tensor,
+    writers: tl.tensor | None,
+    decays: tl.tensor | None,
     initial: tl.tensor | None,
     final: tl.tensor | None,
     checkpoints: tl.tensor | None,
@@ -129,6 +155,7 @@ def chain(
 ) -> None:
     """Takes the tiles that begin in the window. The one sequence that goes on past it leaves its state in `carry`.
 
+    With `writers`, q and k are the other two sets of rows. All three are contiguous, from the window's start.
     The strides inside states are left to Triton's specialisation, which finds the one that is 1.
     """
     n, head, value = states.share(tl.program_id(0), v_heads, V, BLOCK_V)
@@ -143,8 +170,13 @@ def chain(
     begin = tl.cdiv(tl.maximum(-place, 0), TILE).to(tl.int32)
     end = tl.minimum(tl.cdiv(window_size - place, TILE), tile_count).to(tl.int32)
 
-    q = tiles.first_row(q, (q_row, q_token, q_head), row, start, head // group, K)
-    k = tiles.first_row(k, (k_row, k_token, k_head), row, start, head // group, K)
+    if writers is None:
+        q = tiles.first_row(q, (q_row, q_token, q_head), row, start, head // group, K)
+        k = tiles.first_row(k, (k_row, k_token, k_head), row, start, head // group, K)
+    else:
+        own = (place * v_heads + head) * K
+        q, k, writers = q + own, k + own, writers + own
+        decays += ((first // TILE + n) * v_heads + head) * K
     v = tiles.first_row(v, (v_row, v_token, v_head), row, start, head, V)
     out = tiles.first_row(out, (out_row, out_token, out_head), row, start, head, V)
     place += head * (window_size + TILE)
@@ -173,18 +205,16 @@ def chain(
         tokens = tl.minimum(size - done, TILE).to(tl.int32)
         if checkpoints is not None:
             _checkpoint(checkpoints, layout, entries + tile * entry_stride, computed, value, state, K, V)
-        state, output = step(
-            state,
-            q + tiles.aligned(done * q_token, K),
-            k + tiles.aligned(done * k_token, K),
-            q_token,
-            k_token,
-            tiles.load_rows(v + tiles.aligned(done * v_token, V), v_token, tokens, value, V),
-            matrices + (place + done) * tiles.TRIANGLE,
-            scales + (place + done) * tiles.SCALES,
-            tokens,
-            K,
-        )
+        q_now, k_now = q + tiles.aligned(done * q_token, K), k + tiles.aligned(done * k_token, K)
+        values = tiles.load_rows(v + tiles.aligned(done * v_token, V), v_token, tokens, value, V)
+        solved, scaled = matrices + (place + done) * tiles.TRIANGLE, scales + (place + done) * tiles.SCALES
+        if writers is None:
+            state, output = step(state, q_now, k_now, q_token, k_token, values, solved, scaled, tokens, K)
+        else:
+            written, decay = writers + tiles.aligned(done * k_token, K), decays + done // TILE * v_heads * K
+            state, output = step_by_channel(
+                state, q_now, k_now, written, k_token, decay, values, solved, scaled, tokens, K
+            )
         tiles.store_transposed(out + tiles.aligned(done * out_token, V), out_token, tokens, value, output, V)
 
     at = carry + ((window + 1) % 2 * v_heads + head) * (K * V)

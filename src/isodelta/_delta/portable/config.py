@@ -38,30 +38,37 @@ def prepare(gpu: Gpu, dtype: torch.dtype) -> dict[str, int]:
     return {"num_stages": 1} | ({"maxnreg": 168} if gpu.generation and dtype != torch.float32 else {})
 
 
+def prepare_by_channel(gpu: Gpu, dtype: torch.dtype) -> tuple[Blocks, dict[str, int]]:
+    return Blocks(32 if dtype == torch.float32 else 64, 4, 1), {"num_stages": 1}
+
+
 @functools.cache
-def serial(gpu: Gpu, dtype: torch.dtype, key_dim: int, value_dim: int) -> Blocks:
+def serial(gpu: Gpu, dtype: torch.dtype, key_dim: int, value_dim: int, per_channel: bool) -> Blocks:
     """For a kernel that holds a state in registers."""
     wide = dtype == torch.float32
     width = min(32 if wide or key_dim > 128 else 64, max(16, triton.next_power_of_2(value_dim)))
     if wide or gpu.generation is None:
         return Blocks(width, 8 if wide else 4, 1)
-    tile_bytes = TILE * (2 * triton.cdiv(key_dim, 64) * 64 + width + 2 * TILE) * dtype.itemsize
+    rows, triangles = (3, 1) if per_channel else (2, 2)
+    tile_bytes = TILE * (rows * triton.cdiv(key_dim, 64) * 64 + width + triangles * TILE) * dtype.itemsize
     buffers = (gpu.shared_bytes - 2**14) // tile_bytes
     in_place = gpu.generation in (9, 10) and width == 64  # products read shared memory, which takes one more buffer
-    return Blocks(width, 4, min(3, buffers + (not in_place)))
+    return Blocks(width, 4, max(1, min(3, buffers + (not in_place))))
 
 
-def chain(gpu: Gpu, dtype: torch.dtype, key_dim: int, value_dim: int, streams: int) -> Blocks:
+def chain(gpu: Gpu, dtype: torch.dtype, key_dim: int, value_dim: int, per_channel: bool, streams: int) -> Blocks:
     """With large states and a full GPU, wider blocks read the keys less often. On Hopper they give the same bits."""
-    blocks = serial(gpu, dtype, key_dim, value_dim)
+    blocks = serial(gpu, dtype, key_dim, value_dim, per_channel)
     large = gpu.generation == 9 and dtype == torch.bfloat16 and key_dim > 128 and value_dim >= 256
-    if large and streams * value_dim > 2 * blocks.width * gpu.processors:
+    if large and not per_channel and streams * value_dim > 2 * blocks.width * gpu.processors:
         return Blocks(128, 8, 2)
     return blocks
 
 
-def gradients(gpu: Gpu, dtype: torch.dtype) -> Blocks:
+def gradients(gpu: Gpu, dtype: torch.dtype, per_channel: bool) -> Blocks:
     """Key channels come in blocks of the same width."""
     if dtype == torch.float32:
         return Blocks(32, 4, 1)
+    if per_channel:
+        return Blocks(64, 4, 1)
     return Blocks(64, 8 if gpu.generation else 4, 3 if gpu.generation == 9 else 1)

@@ -1,6 +1,7 @@
 """The forward's launches."""
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,10 +9,21 @@ from torch import Tensor
 from isodelta._core.launch import Launcher
 from isodelta._delta.call import TILE, Call
 from isodelta._delta.portable import chain, config, plan, prepare, tiles
+from isodelta._delta.portable.kda import prepare as kda_prepare
 
 SCRATCH_FLOOR = 32 * 2**20  # scratch may take this many bytes, or as many as the output
 
 _plan, _prepare, _chain = Launcher(plan.plan), Launcher(prepare.prepare), Launcher(chain.chain)
+_prepare_by_channel = Launcher(kda_prepare.prepare)
+
+
+class Decayed(NamedTuple):
+    """What `kda.prepare` makes besides: rows as [B, T, HV, K], and each tile's decays as [entries, HV, K]."""
+
+    queries: Tensor
+    readers: Tensor
+    writers: Tensor
+    decays: Tensor
 
 
 def forward(call: Call) -> None:
@@ -23,20 +35,27 @@ def forward(call: Call) -> None:
     out = call.out if addressable(call.out) else call.out.new_empty(call.out.shape)
     sequence_table, tile_table = make_plan(call)
 
-    windows, size = _cut_windows(call, sequence_table.nbytes + tile_table.nbytes)
+    decays = make_decays(call, tile_table) if call.per_channel else None
+    windows, size = _cut_windows(call, sum(x.nbytes for x in (sequence_table, tile_table, decays) if x is not None))
     matrices, scales = make_scratch(call, size)
     carry = scales.new_empty(2 * v_heads * key_dim * value_dim) if windows > 1 else scales
 
-    strides = [stride for x in (q, k, v, out) for stride in row_strides(x)]
+    rows, decayed, by_channel = (q, k, v, out), None, (None, None)
+    if decays is not None:
+        decayed = Decayed(*(q.new_empty(1, size + TILE, v_heads, key_dim) for _ in range(3)), decays)
+        rows, by_channel = (*decayed[:2], v, out), decayed[2:]
+
+    strides = [stride for x in rows for stride in row_strides(x)]
     pools = (call.initial, call.final, call.checkpoints)
     pool_strides = [stride for x in pools for stride in ((0, 0, 0, 0) if x is None else x.stride())]
-    blocks = config.chain(config.gpu_of(q.device), q.dtype, key_dim, value_dim, call.sequences * v_heads)
+    gpu, inputs = config.gpu_of(q.device), gate_inputs(call)
+    blocks = config.chain(gpu, q.dtype, key_dim, value_dim, call.per_channel, call.sequences * v_heads)
     for window in range(windows):
-        run_prepare(call, q, k, (matrices, scales, None), tile_table, window * size, size)
+        run_prepare(call, q, k, *inputs, (matrices, scales, None), decayed, tile_table, window * size, size)
         _chain(
             ((call.sequences + 2) * v_heads * math.ceil(value_dim / blocks.width), 1, 1),
-            *(q, k, v, out, matrices, scales, sequence_table, carry, *pools),
-            *(call.checkpoint_rows, _stride(call.checkpoint_rows), _rows(call.checkpoints), *strides),
+            *(*rows, matrices, scales, sequence_table, carry, *by_channel, *pools),
+            *(call.checkpoint_rows, first_stride(call.checkpoint_rows), _rows(call.checkpoints), *strides),
             *(length, v_heads, v_heads // heads, window, size, windows - 1, *pool_strides),
             *(key_dim, value_dim, blocks.width, blocks.stages),
             num_warps=blocks.warps,
@@ -54,25 +73,45 @@ def make_scratch(call: Call, size: int) -> tuple[Tensor, Tensor]:
     )
 
 
+def make_decays(call: Call, tile_table: Tensor) -> Tensor:
+    return call.q.new_empty(len(tile_table), *call.g.shape[2:], dtype=torch.float32)
+
+
+def gate_inputs(call: Call) -> tuple[Tensor, Tensor | None]:
+    """g and dt_bias, which kernels read in rows if each channel has its own."""
+    bias = call.gates.dt_bias
+    if not call.per_channel:
+        return call.g, bias
+    return readable(call.g), None if bias is None else bias.contiguous()
+
+
 def run_prepare(
     call: Call,
     q: Tensor,
     k: Tensor,
+    g: Tensor,
+    dt_bias: Tensor | None,
     results: tuple[Tensor | None, ...],
+    decayed: Decayed | None,
     tile_table: Tensor,
     start: int,
     size: int,
 ) -> None:
     form, (_, length, heads, key_dim), v_heads = call.gates, q.shape, call.v.shape[2]
-    entries = min(size // TILE + call.sequences, len(tile_table) - start // TILE)
-    _prepare(
-        (entries * v_heads, 1, 1),
-        *(q, k, *results, tile_table, call.g, call.beta, form.A_log, form.dt_bias, *row_strides(q), *row_strides(k)),
-        *(*call.g.stride(), *call.beta.stride(), _stride(form.A_log), _stride(form.dt_bias)),
-        *(_float(form.lower_bound), _float(form.beta_scale), float(call.scale), int(call.normalize)),
-        *(length, v_heads, v_heads // heads, start, size, form.linear, key_dim),
-        **config.prepare(config.gpu_of(q.device), q.dtype),
+    grid = (min(size // TILE + call.sequences, len(tile_table) - start // TILE) * v_heads, 1, 1)
+    arguments = (
+        *(q, k, *results, tile_table, g, call.beta, form.A_log, dt_bias, *row_strides(q), *row_strides(k)),
+        *(g.stride() if decayed is None else row_strides(g)),
+        *(*call.beta.stride(), first_stride(form.A_log), first_stride(dt_bias)),
+        *(as_float(form.lower_bound), as_float(form.beta_scale), float(call.scale), int(call.normalize)),
+        *(length, v_heads, v_heads // heads, start, size),
     )
+    gpu = config.gpu_of(q.device)
+    if decayed is None:
+        _prepare(grid, *arguments, form.linear, key_dim, **config.prepare(gpu, q.dtype))
+    else:
+        blocks, options = config.prepare_by_channel(gpu, q.dtype)
+        _prepare_by_channel(grid, *decayed, *arguments, key_dim, blocks.width, blocks.stages, **options)
 
 
 def make_plan(call: Call) -> tuple[Tensor, Tensor]:
@@ -84,7 +123,7 @@ def make_plan(call: Call) -> tuple[Tensor, Tensor]:
     indices = (call.cu_seqlens, call.initial_slots, call.final_slots, call.used)
     _plan(
         ((tile_count + 1) // plan.BLOCK.value + 1, 1, 1),
-        *(sequence_table, tile_table, *indices, *map(_stride, indices)),
+        *(sequence_table, tile_table, *indices, *map(first_stride, indices)),
         *(_rows(call.initial), _rows(call.final), count, length, tile_count),
     )
     return sequence_table, tile_table
@@ -94,7 +133,8 @@ def _cut_windows(call: Call, used: int) -> tuple[int, int]:
     """The number and size of the stretches of the flattened batch that take turns in the scratch memory."""
     batch, length, v_heads, value_dim = call.v.shape
     tile_count = max(1, math.ceil(batch * length / TILE))
-    tile_bytes = TILE * v_heads * (tiles.TRIANGLE.value * call.v.itemsize + tiles.SCALES.value * 4)
+    elements = tiles.TRIANGLE.value + (3 * call.k.shape[3] if call.per_channel else 0)
+    tile_bytes = TILE * v_heads * (elements * call.v.itemsize + tiles.SCALES.value * 4)
     room = max(call.out.nbytes, SCRATCH_FLOOR) - used - tile_bytes
     if tile_count * tile_bytes <= room:
         return 1, tile_count * TILE
@@ -121,7 +161,7 @@ def row_strides(x: Tensor) -> tuple[int, int, int]:
     return row // unit, token // unit, head // unit
 
 
-def _stride(x: Tensor | None) -> int:
+def first_stride(x: Tensor | None) -> int:
     return 0 if x is None else x.stride(0)
 
 
@@ -130,5 +170,5 @@ def _rows(pool: Tensor | None) -> int:
     return 2**62 if pool is None else pool.shape[0]
 
 
-def _float(x: float | None) -> float | None:
+def as_float(x: float | None) -> float | None:
     return None if x is None else float(x)

@@ -15,26 +15,26 @@ EPSILON = tl.constexpr(call.EPSILON)
 
 
 @triton.jit
-def _rows(
-    x: tl.tensor, v_heads: int, tokens: tl.tensor, channel: tl.tensor, WIDTH: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """Pointers and mask of a tile of a contiguous [tokens, heads, WIDTH] tensor."""
-    token, channel = tl.arange(0, TILE)[:, None], channel[None, :]
-    return x + (token * v_heads * WIDTH + channel), (token < tokens) & (channel < WIDTH)
-
-
-@triton.jit
-def _load(x: tl.tensor, v_heads: int, tokens: tl.tensor, channel: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    pointers, mask = _rows(x, v_heads, tokens, channel, WIDTH)
-    return tl.load(pointers, mask, 0.0)
-
-
-@triton.jit
-def _store(
-    x: tl.tensor, v_heads: int, tokens: tl.tensor, channel: tl.tensor, tile: tl.tensor, WIDTH: tl.constexpr
-) -> None:
-    pointers, mask = _rows(x, v_heads, tokens, channel, WIDTH)
-    tl.store(pointers, tile.to(x.dtype.element_ty), mask)
+def pairings(
+    d_out: tl.tensor,
+    out_stride: int,
+    u: tl.tensor,
+    z: tl.tensor,
+    stride: int,
+    tokens: tl.tensor,
+    V: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """dO U^T, Z U^T and their transposes."""
+    ou, zu = tl.zeros([TILE, TILE], tl.float32), tl.zeros([TILE, TILE], tl.float32)
+    uo, uz = ou, zu
+    for first in range(0, V, BLOCK):
+        value = first + tl.arange(0, BLOCK)
+        o_part = tiles.load_rows(d_out, out_stride, tokens, value, V)
+        u_part, z_part = tiles.load_rows(u, stride, tokens, value, V), tiles.load_rows(z, stride, tokens, value, V)
+        ou, uo = product(o_part, tl.trans(u_part), ou), product(u_part, tl.trans(o_part), uo)
+        zu, uz = product(z_part, tl.trans(u_part), zu), product(u_part, tl.trans(z_part), uz)
+    return ou, zu, uo, uz
 
 
 @triton.jit
@@ -98,6 +98,7 @@ def gradients(
     v = tiles.first_row(v, (v_row, v_token, v_head), row, start, head, V)
     d_out = tiles.first_row(d_out, (out_row, out_token, out_head), row, start, head, V)
     u, z, entry = u + place * V, z + place * V, tl.program_id(0).to(tl.int64) * (K * V)
+    key_step, value_step = tiles.dense(v_heads, K), tiles.dense(v_heads, V)
     prepared = (head * scratch_rows + row * length + start) * tiles.SCALES
     scales, extras = scales + prepared, extras + prepared
     key_scale, query_scale = tiles.load_pair(scales + tiles.READ_SCALES, tokens)
@@ -107,14 +108,7 @@ def gradients(
     q_factor, k_factor = tiles.load_pair(extras + 4, tokens)
 
     # Between the tile's own tokens.
-    ou, zu = tl.zeros([TILE, TILE], tl.float32), tl.zeros([TILE, TILE], tl.float32)
-    uo, uz = ou, zu
-    for first in range(0, V, BLOCK):
-        value = first + tl.arange(0, BLOCK)
-        o_part = tiles.load_rows(d_out, out_token, tokens, value, V)
-        u_part, z_part = _load(u, v_heads, tokens, value, V), _load(z, v_heads, tokens, value, V)
-        ou, uo = product(o_part, tl.trans(u_part), ou), product(u_part, tl.trans(o_part), uo)
-        zu, uz = product(z_part, tl.trans(u_part), zu), product(u_part, tl.trans(z_part), uz)
+    ou, zu, uo, uz = pairings(d_out, out_token, u, z, value_step, tokens, V, BLOCK)
     pull = -strength * k_factor
     mirrored = prepare.decay_between(-total, -total_low, uo, (j >= i) & (j < tokens), dtype) * k_unit[:, None]
     by_queries = (uo * mirrored * q_factor[None, :]).to(dtype)
@@ -143,16 +137,16 @@ def gradients(
             at, inside = value[:, None] * K + key[None, :], (value[:, None] < V) & (key[None, :] < K)
             state, d_state = tl.load(kept + entry + at, inside, 0.0), tl.load(d_kept + entry + at, inside, 0.0)
             os = product(tiles.load_rows(d_out, out_token, tokens, value, V), state, os)
-            zs = product(_load(z, v_heads, tokens, value, V), state, zs)
-            us = product(_load(u, v_heads, tokens, value, V), d_state, us)
+            zs = product(tiles.load_rows(z, value_step, tokens, value, V), state, zs)
+            us = product(tiles.load_rows(u, value_step, tokens, value, V), d_state, us)
         queries, keys = tiles.load_rows(q, q_token, tokens, key, K), tiles.load_rows(k, k_token, tokens, key, K)
         q_reads += tl.sum(os * queries, 1)
         k_reads += tl.sum(zs * keys, 1)
         writes += tl.sum(us * keys, 1)
-        _store(d_q + place * K, v_heads, tokens, key, product(ou, keys, os * query_scale[:, None]), K)
+        tiles.store_rows(d_q + place * K, key_step, tokens, key, product(ou, keys, os * query_scale[:, None]), K)
         d_keys = tl.fma(zs, (strength * key_scale)[:, None], us * write_scale[:, None])
         d_keys = product(by_keys, keys, product(by_queries, queries, d_keys))
-        _store(d_k + place * K, v_heads, tokens, key, d_keys, K)
+        tiles.store_rows(d_k + place * K, key_step, tokens, key, d_keys, K)
 
     k_reads *= key_scale
     from_state, to_state = q_reads * query_scale + k_reads * strength, writes * write_scale
@@ -163,9 +157,9 @@ def gradients(
     tl.debug_barrier()  # all have read Z
     for first in range(0, V, BLOCK):
         value = first + tl.arange(0, BLOCK)
-        solved = _load(z, v_heads, tokens, value, V).to(tl.float32)
+        solved = tiles.load_rows(z, value_step, tokens, value, V).to(tl.float32)
         d_strength += tl.sum(solved * tiles.load_rows(v, v_token, tokens, value, V), 1)
-        _store(z, v_heads, tokens, value, solved * strength[:, None], V)
+        tiles.store_rows(z, value_step, tokens, value, solved * strength[:, None], V)
     tl.store(d_beta + place + token * v_heads, (d_strength + k_reads) * k_kept, token < tokens)
 
 
@@ -201,7 +195,7 @@ def finish(
     tl.store(d_x + row * K + key, total.to(d_x.dtype.element_ty), mask)
 
 
-@triton.jit(do_not_specialize=range(9))
+@triton.jit(do_not_specialize=range(10))
 def fill(
     sequences: tl.tensor,
     d_q: tl.tensor,
@@ -211,11 +205,12 @@ def fill(
     d_beta: tl.tensor,
     key_width: tl.int64,
     value_width: tl.int64,
+    gate_width: tl.int64,
     v_heads: tl.int64,
 ) -> None:
     """Writes the rows outside every sequence. `sequences` are the plan's last two records."""
     _, start, size, _, _, task = plan.load_sequence(sequences, tl.program_id(1))
-    targets, widths = (d_q, d_k, d_v, d_g, d_beta), (key_width, key_width, value_width, v_heads, v_heads)
+    targets, widths = (d_q, d_k, d_v, d_g, d_beta), (key_width, key_width, value_width, gate_width, v_heads)
     for n in tl.static_range(5):
         for first in range(tl.program_id(0) * 1024, size * widths[n], tl.num_programs(0) * 1024):
             at = first + tl.arange(0, 1024)

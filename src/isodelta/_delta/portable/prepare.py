@@ -46,12 +46,6 @@ def decay_between(
 
 
 @triton.jit
-def _diagonal(x: tl.tensor) -> tl.tensor:
-    i = tl.arange(0, TILE)
-    return tl.sum(tl.where(i[:, None] == i[None, :], x, 0.0), 1)
-
-
-@triton.jit
 def grams(
     q: tl.tensor, k: tl.tensor, q_stride: int, k_stride: int, tokens: tl.tensor, K: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
@@ -63,7 +57,7 @@ def grams(
         qq = product(queries, tl.trans(queries), qq)
         kk = product(keys, tl.trans(keys), kk)
         qk = product(queries, tl.trans(keys), qk)
-    return qk, kk, _diagonal(qq), _diagonal(kk)
+    return qk, kk, tiles.diagonal(qq), tiles.diagonal(kk)
 
 
 @triton.jit
@@ -89,9 +83,17 @@ def invert(negated: tl.tensor, operand: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _store_pair(at: tl.tensor, first: tl.tensor, second: tl.tensor, live: tl.tensor) -> None:
-    tl.store(at, first, live)
-    tl.store(at + 1, second, live)
+def lengths(square: tl.tensor, normalize: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """What scales a row to unit length, and the length that the rule keeps: 1 if it normalises."""
+    square += tl.where(normalize != 0, EPSILON, TINY)
+    unit = tl.rsqrt(square)
+    return unit, tl.where(normalize != 0, 1.0, square * unit)
+
+
+@triton.jit
+def power_of_two(x: tl.tensor) -> tl.tensor:
+    """The largest that is at most x."""
+    return (x.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
 
 
 @triton.jit(do_not_specialize=range(6, 33))
@@ -160,11 +162,9 @@ def prepare(
     beta = tl.where(g == g, beta, g)  # a NaN would not survive the integer sums
     total, total_low, rest = accumulate(g)
 
-    # Lengths. Of each, `kept` is what the rule keeps: 1 if it normalises.
-    epsilon = tl.where(normalize != 0, EPSILON, TINY)
-    q_unit, k_unit = tl.rsqrt(q_square + epsilon), tl.rsqrt(k_square + epsilon)
-    q_kept = tl.where(normalize != 0, 1.0, (q_square + epsilon) * q_unit)
-    k_kept = tl.where(normalize != 0, 1.0, (k_square + epsilon) * k_unit)
+    # Lengths.
+    q_unit, q_kept = lengths(q_square, normalize)
+    k_unit, k_kept = lengths(k_square, normalize)
     strength = beta * k_kept
 
     # The solve.
@@ -183,24 +183,23 @@ def prepare(
     query_scale = decay * q_unit
     if dtype == tl.float16:
         # fp16 has little range. So the chain multiplies each key by a power of two near 1 / |k|, and scales the output.
-        exponent = tl.clamp(k_unit, 2.0**-14, 2.0**15).to(tl.int32, bitcast=True) & 0x7F800000
-        power = exponent.to(tl.float32, bitcast=True)
-        _store_pair(scales + own + tiles.OTHER_SCALES, output_scale, power, live)
+        power = power_of_two(tl.clamp(k_unit, 2.0**-14, 2.0**15))
+        tiles.store_pair(scales + own + tiles.OTHER_SCALES, output_scale, power, live)
         write_scale = tl.where(k_square == 0, 0.0, write_scale / power)
     else:
         query_scale *= output_scale
         readout *= output_scale[:, None]
-    _store_pair(scales + own + tiles.READ_SCALES, -decay * (k_unit * k_kept), query_scale, live)
+    tiles.store_pair(scales + own + tiles.READ_SCALES, -decay * (k_unit * k_kept), query_scale, live)
     tl.store(scales + own + tiles.DECAY, decay, live)
     if extras is None:
         update = inverse * strength[None, :] * write_scale[:, None]
         readout *= strength[None, :]
     else:
         update = inverse
-        _store_pair(scales + own + tiles.OTHER_SCALES, strength, write_scale, live)
-        _store_pair(extras + own, total, total_low, live)
-        _store_pair(extras + own + 2, k_unit, k_kept, live)
-        _store_pair(extras + own + 4, output_scale * q_unit, k_unit * k_kept, live)
+        tiles.store_pair(scales + own + tiles.OTHER_SCALES, strength, write_scale, live)
+        tiles.store_pair(extras + own, total, total_low, live)
+        tiles.store_pair(extras + own + 2, k_unit, k_kept, live)
+        tiles.store_pair(extras + own + 4, output_scale * q_unit, k_unit * k_kept, live)
 
     matrices += place * tiles.TRIANGLE
     tiles.store_triangle(matrices, tokens, 0, update)

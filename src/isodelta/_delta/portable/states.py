@@ -68,3 +68,35 @@ def constant(x: tl.tensor, K: tl.constexpr, BLOCK_V: tl.constexpr) -> tl.tuple:
     for part in tl.static_range((K + tiles.PART - 1) // tiles.PART):
         state += (tl.full([BLOCK_V, tiles.channels(part, K).shape[0]], x, tl.float32),)
     return state
+
+
+@triton.jit
+def read(state: tl.tuple, rows: tl.tensor, stride: int, tokens: tl.tensor, K: tl.constexpr) -> tl.tensor:
+    """S rows^T."""
+    total = None
+    for part in tl.static_range(len(state)):
+        keys = tiles.load_rows(rows, stride, tokens, tiles.channels(part, K), K)
+        total = tiles.product(state[part], tl.trans(keys), total)
+    return total
+
+
+@triton.jit
+def write(
+    state: tl.tuple, values: tl.tensor, rows: tl.tensor, stride: int, tokens: tl.tensor, K: tl.constexpr
+) -> tl.tuple:
+    """S + values rows."""
+    result: tl.tuple = ()
+    for part in tl.static_range(len(state)):
+        keys = tiles.load_rows(rows, stride, tokens, tiles.channels(part, K), K)
+        result += (tiles.product(values, keys, state[part]),)
+    return result
+
+
+@triton.jit
+def decayed(state: tl.tuple, decays: tl.tensor, K: tl.constexpr) -> tl.tuple:
+    """S diag(decays)."""
+    result: tl.tuple = ()
+    for part in tl.static_range(len(state)):
+        key = tiles.channels(part, K)
+        result += (state[part] * tl.load(decays + key, key < K, 0.0)[None, :],)
+    return result

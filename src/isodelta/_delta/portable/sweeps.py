@@ -7,6 +7,11 @@ As in `chain`, states are held as V x K and q and k stay raw. With c the strengt
     rewind    Z^T = (dS K^T) diag(write_scale) X + dO^T (P X)
               dS <- decay dS + dO^T diag(query_scale) Q + Z^T diag(c key_scale) K
 
+With a decay for each key channel, and what `kda.prepare` made, Y takes the place of U = diag(c) Y:
+
+    replay    R = V^T + S readers^T;    Y^T = R X'^T;    S <- S diag(decay) + R diag(c) writers
+    rewind    Z^T = dS writers^T + dO^T (P X);    dS <- dS diag(decay) + dO^T queries + Z^T diag(c) readers
+
 They leave U, Z, and for each tile the state before it and the gradient of the state after it.
 """
 
@@ -29,10 +34,77 @@ def _read(state: tl.tuple, k: tl.tensor, stride: int, tokens: tl.tensor, K: tl.c
 
 
 @triton.jit
+def _step(
+    state: tl.tuple,
+    q: tl.tensor,
+    k: tl.tensor,
+    strides: tl.tuple,
+    given: tl.tensor,
+    matrices: tl.tensor,
+    scales: tl.tensor,
+    tokens: tl.tensor,
+    REWIND: tl.constexpr,
+    K: tl.constexpr,
+) -> tuple[tl.tuple, tl.tensor]:
+    """The next state, and U^T or Z^T."""
+    key_scale, query_scale = tiles.load_pair(scales + tiles.READ_SCALES, tokens)
+    strength, write_scale = tiles.load_pair(scales + tiles.OTHER_SCALES, tokens)
+    decay = tiles.load_decay(scales, tokens)
+    inverse = tiles.load_triangle(matrices, tokens, 0)
+    read, keys = _read(state, k, strides[1], tokens, K)
+    if REWIND:
+        d_out = tiles.add_transposed(tl.zeros_like(read), given)
+        result = product(read * write_scale[None, :], inverse, None)
+        result = product(d_out, tiles.load_triangle(matrices, tokens, 1), result)
+        written = result * (strength * key_scale)[None, :]
+        d_out *= query_scale[None, :]
+    else:
+        residual = tiles.add_transposed(read * key_scale[None, :], given)
+        result = product(residual * strength[None, :], tl.trans(inverse), None)
+        written = result * write_scale[None, :]
+    advanced: tl.tuple = ()
+    for part in tl.static_range(len(state)):
+        advanced += (product(written, keys[part], state[part] * decay),)
+    if REWIND:
+        advanced = states.write(advanced, d_out, q, strides[0], tokens, K)
+    return advanced, result
+
+
+@triton.jit
+def _step_by_channel(
+    state: tl.tuple,
+    queries: tl.tensor,
+    readers: tl.tensor,
+    writers: tl.tensor,
+    stride: int,
+    decays: tl.tensor,
+    given: tl.tensor,
+    matrices: tl.tensor,
+    scales: tl.tensor,
+    tokens: tl.tensor,
+    REWIND: tl.constexpr,
+    K: tl.constexpr,
+) -> tuple[tl.tuple, tl.tensor]:
+    strength = tiles.load_pair(scales + tiles.OTHER_SCALES, tokens)[0][None, :]
+    if REWIND:
+        result = states.read(state, writers, stride, tokens, K)
+        result = product(tl.trans(given), tiles.load_triangle(matrices, tokens, 1), result)
+        state = states.write(states.decayed(state, decays, K), tl.trans(given), queries, stride, tokens, K)
+        state = states.write(state, result * strength, readers, stride, tokens, K)
+    else:
+        residual = tiles.add_transposed(states.read(state, readers, stride, tokens, K), given)
+        result = product(residual, tl.trans(tiles.load_triangle(matrices, tokens, 0)), None)
+        state = states.write(states.decayed(state, decays, K), residual * strength, writers, stride, tokens, K)
+    return state, result
+
+
+@triton.jit
 def _sweep(
     state: tl.tuple,
     q: tl.tensor,
     k: tl.tensor,
+    writers: tl.tensor | None,
+    decays: tl.tensor | None,
     rows: tl.tensor,
     results: tl.tensor,
     strides: tl.tuple,
@@ -55,38 +127,21 @@ def _sweep(
         tokens = tl.minimum(size - done, TILE).to(tl.int32)
         states.store(kept + tile * v_heads * (K * V), (1, K), True, value, state, K, V)
 
-        scales_now, matrices_now = scales + done * tiles.SCALES, matrices + done * tiles.TRIANGLE
-        key_scale, query_scale = tiles.load_pair(scales_now + tiles.READ_SCALES, tokens)
-        strength, write_scale = tiles.load_pair(scales_now + tiles.OTHER_SCALES, tokens)
-        decay = tiles.load_decay(scales_now, tokens)
-        inverse = tiles.load_triangle(matrices_now, tokens, 0)
+        q_now, k_now = q + tiles.aligned(done * strides[0], K), k + tiles.aligned(done * strides[1], K)
         given = tiles.load_rows(rows + tiles.aligned(done * strides[2], V), strides[2], tokens, value, V)
-        read, keys = _read(state, k + tiles.aligned(done * strides[1], K), strides[1], tokens, K)
-        if REWIND:
-            d_out = tiles.add_transposed(tl.zeros_like(read), given)
-            result = product(read * write_scale[None, :], inverse, None)
-            result = product(d_out, tiles.load_triangle(matrices_now, tokens, 1), result)
-            written = result * (strength * key_scale)[None, :]
-            d_out *= query_scale[None, :]
+        solved, scaled = matrices + done * tiles.TRIANGLE, scales + done * tiles.SCALES
+        if writers is None:
+            state, result = _step(state, q_now, k_now, strides, given, solved, scaled, tokens, REWIND, K)
         else:
-            residual = tiles.add_transposed(read * key_scale[None, :], given)
-            result = product(residual * strength[None, :], tl.trans(inverse), None)
-            written = result * write_scale[None, :]
+            written, decay = writers + tiles.aligned(done * strides[1], K), decays + tile * v_heads * K
+            state, result = _step_by_channel(
+                state, q_now, k_now, written, strides[1], decay, given, solved, scaled, tokens, REWIND, K
+            )
         tiles.store_transposed(results + tiles.aligned(done * strides[3], V), strides[3], tokens, value, result, V)
-
-        advanced: tl.tuple = ()
-        for part in tl.static_range(len(state)):
-            total = product(written, keys[part], state[part] * decay)
-            if REWIND:
-                at = q + tiles.aligned(done * strides[0], K)
-                queries = tiles.load_rows(at, strides[0], tokens, tiles.channels(part, K), K)
-                total = product(d_out, queries, total)
-            advanced += (total,)
-        state = advanced
     return state
 
 
-@triton.jit(do_not_specialize=range(14, 30))
+@triton.jit(do_not_specialize=range(16, 32))
 def sweeps(
     q: tl.tensor,
     k: tl.tensor,
@@ -99,6 +154,8 @@ def sweeps(
     scales: tl.tensor,
     matrices: tl.tensor,
     sequences: tl.tensor,
+    writers: tl.tensor | None,
+    decays: tl.tensor | None,
     initial: tl.tensor | None,
     d_final: tl.tensor | None,
     d_initial: tl.tensor | None,
@@ -123,7 +180,7 @@ def sweeps(
     BLOCK_V: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    """The tensors that come without strides are contiguous."""
+    """The tensors that come without strides are contiguous. With `writers`, q and k are the other two sets of rows."""
     n, head, value = states.share(tl.program_id(0), v_heads, V, BLOCK_V)
     row, start, size, _, _, task = plan.load_sequence(sequences, n)
     first, own = row * length + start, (n * v_heads + head) * (K * V)
@@ -132,7 +189,9 @@ def sweeps(
     place = head * scratch_rows + first
     matrices, scales = matrices + place * tiles.TRIANGLE, scales + place * tiles.SCALES
     rows, entry = (first * v_heads + head) * V, ((first // TILE + n) * v_heads + head) * (K * V)
-    dense = v_heads * (V // tiles.aligned(1, V))
+    dense = tiles.dense(v_heads, V)
+    if writers is not None:
+        writers, decays = writers + (first * v_heads + head) * K, decays + entry // V
 
     state = states.constant(tl.where(task == plan.COMPUTE, 0.0, float("nan")), K, BLOCK_V)
     if tl.program_id(1) == 0:
@@ -144,6 +203,8 @@ def sweeps(
             state,
             q,
             k,
+            writers,
+            decays,
             d_out,
             z + rows,
             strides,
@@ -166,5 +227,22 @@ def sweeps(
         v = tiles.first_row(v, (v_row, v_token, v_head), row, start, head, V)
         strides = (q_token, k_token, v_token, dense)
         _sweep(
-            state, q, k, v, u + rows, strides, kept + entry, matrices, scales, size, v_heads, value, False, K, V, STAGES
+            state,
+            q,
+            k,
+            writers,
+            decays,
+            v,
+            u + rows,
+            strides,
+            kept + entry,
+            matrices,
+            scales,
+            size,
+            v_heads,
+            value,
+            False,
+            K,
+            V,
+            STAGES,
         )

@@ -41,6 +41,12 @@ def add_transposed(x: tl.tensor, rows: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def diagonal(x: tl.tensor) -> tl.tensor:
+    i = tl.arange(0, TILE)
+    return tl.sum(tl.where(i[:, None] == i[None, :], x, 0.0), 1)
+
+
+@triton.jit
 def channels(INDEX: tl.constexpr, K: tl.constexpr) -> tl.tensor:
     """Those of one part. On Hopper no part is narrower: ptxas 12 can miscompute `wgmma`'s descriptor of such a tile."""
     HOPPER: tl.constexpr = tl.target_info.cuda_capability_geq(9) and not tl.target_info.cuda_capability_geq(10)
@@ -55,6 +61,12 @@ def aligned(offset: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def dense(heads: int, WIDTH: tl.constexpr) -> tl.tensor:
+    """The stride between the tokens of a contiguous tensor."""
+    return heads * (WIDTH // aligned(1, WIDTH))
+
+
+@triton.jit
 def first_row(
     x: tl.tensor, strides: tl.tuple, row: tl.tensor, token: tl.tensor, head: tl.tensor, WIDTH: tl.constexpr
 ) -> tl.tensor:
@@ -66,6 +78,15 @@ def load_rows(x: tl.tensor, stride: int, tokens: tl.tensor, channel: tl.tensor, 
     """[TILE, channels], with zeros past `tokens` and WIDTH."""
     token, channel = tl.arange(0, TILE)[:, None], channel[None, :]
     return tl.load(x + (aligned(token * stride, WIDTH) + channel), (token < tokens) & (channel < WIDTH), 0.0)
+
+
+@triton.jit
+def store_rows(
+    x: tl.tensor, stride: int, tokens: tl.tensor, channel: tl.tensor, tile: tl.tensor, WIDTH: tl.constexpr
+) -> None:
+    token, channel = tl.arange(0, TILE)[:, None], channel[None, :]
+    pointers = x + (aligned(token * stride, WIDTH) + channel)
+    tl.store(pointers, tile.to(x.dtype.element_ty), (token < tokens) & (channel < WIDTH))
 
 
 @triton.jit
@@ -88,6 +109,12 @@ def load_decay(scales: tl.tensor, tokens: tl.tensor) -> tl.tensor:
 def load_pair(scales: tl.tensor, tokens: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     token = tl.arange(0, TILE)[:, None]
     return tl.load(scales + (token * SCALES + tl.arange(0, 2)[None, :]), token < tokens, 0.0).split()
+
+
+@triton.jit
+def store_pair(at: tl.tensor, first: tl.tensor, second: tl.tensor, live: tl.tensor) -> None:
+    tl.store(at, first, live)
+    tl.store(at + 1, second, live)
 
 
 @triton.jit

@@ -1,0 +1,1 @@
+"""The kernels that differ when each key channel has its own decay. The serial ones are shared."""
