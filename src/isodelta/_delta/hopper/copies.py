@@ -57,14 +57,14 @@ def _prepares(t: gl.tensor, BLOCKS: gl.constexpr) -> gl.tensor:
 
 
 @gluon.constexpr_function
-def _address_of_map(name: int) -> str:
-    return f"cvta.param.u64 $0, gated_delta_forward_param_{3 * name};"  # Triton adds a size and a stride to each
+def _address_of_map(name: int, kernel: str) -> str:
+    return f"cvta.param.u64 $0, {kernel}_param_{3 * name};"  # Triton adds a size and a stride to each
 
 
 @gluon.jit
-def tensor_map(name: gl.constexpr) -> gl.tensor:
+def tensor_map(name: gl.constexpr, kernel: gl.constexpr = "gated_delta_forward") -> gl.tensor:
     """Gluon does not give out the address of an argument."""
-    return gl.inline_asm_elementwise(_address_of_map(name), "=l", [], gl.int64, True, 1)
+    return gl.inline_asm_elementwise(_address_of_map(name, kernel), "=l", [], gl.int64, True, 1)
 
 
 @gluon.jit

@@ -48,7 +48,7 @@ class Pointer:
 
 @dataclass(frozen=True)
 class TensorMap:
-    """A 16-bit tensor as the copy engine sees it. The first axis is dense, and a box is 64 x 64 of the first two."""
+    """A 16-bit tensor as the copy engine sees it. A box is 64 of the first axis, which is dense, by the second."""
 
     index: int
     shift: int  # bytes to add to the address
@@ -241,7 +241,7 @@ def _point(tensor_map: TensorMap, cell: c_void_p, address: int, *, first: bool) 
     start, rank = c_void_p(address + tensor_map.shift), len(tensor_map.sizes)
     if first:
         sizes, strides = (c_uint64 * rank)(*tensor_map.sizes), (c_uint64 * rank)(*tensor_map.strides)
-        box, steps = (c_uint * rank)(64, 64, *[1] * (rank - 2)), (c_uint * rank)(*[1] * rank)
+        box, steps = (c_uint * rank)(64, sizes[1], *[1] * (rank - 2)), (c_uint * rank)(*[1] * rank)
         encode = _cuda().cuTensorMapEncodeTiled
         _check(encode(cell, _UINT16, rank, start, sizes, strides, box, steps, 0, _SWIZZLE_128, _PROMOTE_128, 0))
     else:

@@ -129,7 +129,7 @@ def arguments(
     return _Arguments._make((*maps, _per_token(out), gates, batch, states, *rest))
 
 
-def _tile_map(x: _Form) -> TensorMap:
+def _tile_map(x: _Form, rows: int = 64) -> TensorMap:
     """Describe x [B, T, heads, 128] so that the copy engine itself cuts a tile at its sequence's end.
 
     Two overlapping axes both step by one token: one has 64 entries, and the other names the row after the tile's
@@ -140,7 +140,7 @@ def _tile_map(x: _Form) -> TensorMap:
     batch, tokens, heads, _ = x.shape
     batch_stride, token_stride, head_stride, _ = (2 * stride for stride in x.strides)
     strides = (token_stride, token_stride, head_stride, batch_stride)
-    return TensorMap(x.pointer.index, -64 * token_stride, (128, 64, tokens + 1, heads, batch), strides)
+    return TensorMap(x.pointer.index, -rows * token_stride, (128, rows, tokens + 1, heads, batch), strides)
 
 
 def _per_token(x: _Form) -> PerToken:
