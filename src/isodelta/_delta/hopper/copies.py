@@ -24,6 +24,7 @@ from isodelta._delta.hopper.fragments import MATRIX
 from isodelta._delta.hopper.schedule import Indices, Stretch, Tile, index, offset
 
 OUT = gl.constexpr(3)  # the tensor maps are the kernel's first arguments, in the order KEYS, QUERIES, VALUES, OUT
+_FORWARD = gl.constexpr("gated_delta_forward")
 
 
 class PerToken(NamedTuple):
@@ -62,7 +63,7 @@ def _address_of_map(name: int, kernel: str) -> str:
 
 
 @gluon.jit
-def tensor_map(name: gl.constexpr, kernel: gl.constexpr = "gated_delta_forward") -> gl.tensor:
+def tensor_map(name: gl.constexpr, kernel: gl.constexpr = _FORWARD) -> gl.tensor:
     """Gluon does not give out the address of an argument."""
     return gl.inline_asm_elementwise(_address_of_map(name, kernel), "=l", [], gl.int64, True, 1)
 
