@@ -1,6 +1,6 @@
 """Kernels for hybrid linear-attention models, with the same bits in any batch."""
 
-from isodelta import integrations, nn, reference
+from isodelta import distributed, integrations, nn, reference
 from isodelta._conv.api import causal_conv1d
 from isodelta._core.version import __version__, fingerprint
 from isodelta._delta.api import Gates, gated_delta_rule, gated_delta_rule_path, kimi_delta_attention
@@ -25,6 +25,7 @@ __all__ = [
     "causal_conv1d",
     "compare_families",
     "declare_families",
+    "distributed",
     "fingerprint",
     "gated_delta_rule",
     "gated_delta_rule_path",

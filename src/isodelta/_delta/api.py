@@ -1,6 +1,7 @@
 """The public delta rules."""
 
 from dataclasses import KW_ONLY, dataclass
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -106,7 +107,39 @@ def gate_form(gates: Gates | None) -> GateForm:
     return GateForm(gates.A_log, gates.dt_bias, gates.lower_bound, checks.number("beta_scale", gates.beta_scale))
 
 
-def apply(
+class Arguments(NamedTuple):
+    """Those of the operator, checked."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    g: Tensor
+    beta: Tensor
+    cu_seqlens: Tensor | None
+    initial: Tensor | None
+    A_log: Tensor | None
+    dt_bias: Tensor | None
+    lower_bound: float | None
+    beta_scale: float | None
+    scale: float
+    normalize: bool
+    v_first: bool
+    keep_state: bool
+    segment: int
+
+
+def apply(*arguments: Any, **options: Any) -> tuple[Tensor, Tensor | None]:
+    """Either rule, with the arguments of `check`. It also serves callers that fuse only one of the two gates."""
+    call = check(*arguments, **options)
+    out, state = launch(call)
+    return out, state if call.keep_state else None
+
+
+def launch(call: Arguments) -> tuple[Tensor, Tensor]:
+    return (ops.forward_op if library.needs_dispatch(*call[:9]) else ops.forward)(*call)
+
+
+def check(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -121,8 +154,7 @@ def apply(
     v_first: bool,
     per_channel: bool = False,
     split_time: bool | int = False,
-) -> tuple[Tensor, Tensor | None]:
-    """Either rule, also for callers that fuse only one of the two gates."""
+) -> Arguments:
     if torch._C._is_any_autocast_enabled():
         q, k, v = map(library.autocast, (q, k, v))  # gates and states never follow it
     sequences = validate.tokens(q, k, v, g, beta, cu_seqlens, per_channel)
@@ -135,10 +167,8 @@ def apply(
     scale = q.shape[3] ** -0.5 if scale is None else checks.number("scale", scale)
 
     tensors = (q, k, v, g, beta, cu_seqlens, initial, gates.A_log, gates.dt_bias)
-    forward = ops.forward_op if library.needs_dispatch(*tensors) else ops.forward
     options = (gates.lower_bound, gates.beta_scale, scale, normalize, v_first, keep_state, split.setting(split_time))
-    out, state = forward(*tensors, *options)
-    return out, state if keep_state else None
+    return Arguments(*tensors, *options)
 
 
 def gated_delta_rule_path(k: Tensor, v: Tensor) -> ops.Path:

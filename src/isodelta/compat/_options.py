@@ -6,7 +6,6 @@ from torch import Tensor
 from isodelta._core import checks
 from isodelta._delta.pool import Batch
 
-NO_CONTEXT_PARALLELISM = "isodelta does not split a sequence over GPUs"
 NO_HEAD_FIRST = "pass [B, T, H, D] tensors; a transposed view will do"
 NO_REPLAY = "isodelta has no replay buffers; keep a state for each draft token with intermediate_states_buffer"
 

@@ -5,7 +5,7 @@ from torch import Tensor
 from isodelta._core import checks
 from isodelta._delta import api
 from isodelta._delta.call import GateForm
-from isodelta.compat import _options
+from isodelta.compat import _options, _parallel
 
 __all__ = ["chunk_gated_delta_rule"]
 
@@ -30,7 +30,9 @@ def chunk_gated_delta_rule(
 ) -> tuple[Tensor, Tensor | None]:
     """`isodelta.gated_delta_rule`, with normalisation off by default. No option makes it drop history."""
     _options.refuse(_options.NO_HEAD_FIRST, head_first=head_first)
-    _options.refuse(_options.NO_CONTEXT_PARALLELISM, cp_context=cp_context)
     checks.flag("use_qk_l2norm_in_kernel", use_qk_l2norm_in_kernel)
-    options = (use_qk_l2norm_in_kernel, cu_seqlens, initial_state, output_final_state, state_v_first)
-    return api.apply(q, k, v, g, beta, GateForm(), scale, *options)
+    tokens, options = (q, k, v, g, beta), (GateForm(), scale, use_qk_l2norm_in_kernel)
+    states = (initial_state, output_final_state, state_v_first)
+    if cp_context is not None:
+        return _parallel.apply(cp_context, tokens, options, states)
+    return api.apply(*tokens, *options, cu_seqlens, *states)

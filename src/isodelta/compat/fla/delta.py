@@ -10,7 +10,7 @@ from isodelta._core.checks import FLOATS
 from isodelta._delta import api
 from isodelta._delta.call import TILE, GateForm
 from isodelta._delta.pool import Batch
-from isodelta.compat import _chunks, _options
+from isodelta.compat import _chunks, _options, _parallel
 
 
 @plans.planned
@@ -49,7 +49,6 @@ def chunk_gated_delta_rule(
     `cu_seqlens_cpu` tells how many. Otherwise it has ceil(T / 64) + N - 1, and the spare ones are undefined.
     """
     _options.refuse(_options.NO_HEAD_FIRST, head_first=head_first)
-    _options.refuse(_options.NO_CONTEXT_PARALLELISM, cp_context=cp_context)
     checks.flag("use_qk_l2norm_in_kernel", use_qk_l2norm_in_kernel)
     checks.flag("return_intermediate_states", return_intermediate_states)
     if chunk_size not in (16, 32, TILE):
@@ -57,6 +56,9 @@ def chunk_gated_delta_rule(
     gates = gate_form(use_gate_in_kernel, A_log, dt_bias, use_beta_sigmoid_in_kernel, allow_neg_eigval)
     v_first = layout(state_v_first, transpose_state_layout)
     inputs = (q, k, v, g, beta, gates, scale, use_qk_l2norm_in_kernel, cu_seqlens)
+    if cp_context is not None:
+        _options.refuse("it does not go with cp_context", return_intermediate_states=return_intermediate_states)
+        return _parallel.apply(cp_context, inputs[:5], inputs[5:8], (initial_state, output_final_state, v_first))
     if not return_intermediate_states:
         return api.apply(*inputs, initial_state, output_final_state, v_first)
 
