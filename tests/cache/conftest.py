@@ -8,6 +8,8 @@ import torch
 from cache.streams import Model
 from delta.conftest import INTERPRETED, checking, interpreted  # noqa: F401
 
+from isodelta._conv import ops as conv_ops
+
 SIZES = {
     "bf16_128x128": (torch.bfloat16, 128, 128),
     "fp16_128x128": (torch.float16, 128, 128),
@@ -46,3 +48,9 @@ def gpu_model(request, monkeypatch):
     """For what only the GPU paths do, with the checks of values off."""
     monkeypatch.delenv("ISODELTA_CHECK", raising=False)
     return Model(torch.device("cpu" if INTERPRETED else "cuda:0"), *SIZES[request.param])
+
+
+@pytest.fixture(autouse=INTERPRETED)
+def interpreted_convolution(monkeypatch):
+    kernels = conv_ops.path(True)
+    monkeypatch.setattr(conv_ops, "path", lambda _: kernels)

@@ -18,6 +18,15 @@ def is_sound(cursor: tl.tuple, stamp: tl.tensor, MAX_DRAFTS: tl.constexpr) -> tl
 
 
 @triton.jit
+def misses(
+    before: tl.tensor, after: tl.tensor, slot: tl.tensor, slot_count: tl.tensor, position: tl.tensor, target: tl.tensor
+) -> tl.tensor:
+    """Whether a snapshot is asked for that a history growing from one length to the other cannot give."""
+    unreached = (position <= before) | (position > after) | (position % TILE != 0)
+    return (target >= 0) & (unreached | (target >= slot_count) | (target == slot))
+
+
+@triton.jit
 def admit(
     cursor: tl.tuple, stamp: tl.tensor, slot: tl.tensor, slot_count: tl.tensor, tokens: tl.tensor, drafts: tl.tensor,
     position: tl.tensor, target: tl.tensor, MAX_DRAFTS: tl.constexpr,
@@ -35,8 +44,6 @@ def admit(
     committed = length + tl.cast(sure > 0, tl.int64) * (pending + tl.cast(sure, tl.int64))
     provisional = drafts + tl.cast(sure == 0, tl.int32) * pending
     fault |= (drafts < 0) | (sure < 0) | (drafts > MAX_DRAFTS) | (provisional > MAX_DRAFTS) | (committed > MAX_LENGTH)
-
-    missed = (position <= length) | (position > committed) | (position % TILE != 0)
-    fault |= (target >= 0) & (missed | (target >= slot_count) | (target == slot))
+    fault |= misses(length, committed, slot, slot_count, position, target)
     committed = committed.to(tl.int32)
     return fault, (committed, provisional.to(tl.int32), committed & -TILE, stamp)

@@ -90,7 +90,7 @@ def geometry_of(format: str, state_bytes: int | None = None) -> Geometry:
     sizes = (int(fields[name]) for name in ("group", "key_dim", "value_dim", "conv_width", "max_drafts"))
     group, key_dim, value_dim, conv_width, max_drafts = sizes
     rows, state_bytes = TILE + max_drafts, state_bytes or _round_up(4 * key_dim * value_dim, 16)
-    decays, gate_width = (key_dim, _round_up(key_dim + 1, 4)) if rule == "kda" else (1, 2)
+    decays, gate_width = (key_dim, _round_up(key_dim + 1, 8)) if rule == "kda" else (1, 2)
     gate_dtype = torch.float64 if path == "cpu" else torch.float32
     conv_rows, conv_channels = (conv_width - 1 + max_drafts, 2 * key_dim + group * value_dim) if conv_width else (0, 0)
     conv_pieces = -(-conv_channels // CONV_PIECE)

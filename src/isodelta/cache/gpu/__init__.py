@@ -1,0 +1,1 @@
+"""The Triton kernels. All but `rerun` serve the Hopper path too."""

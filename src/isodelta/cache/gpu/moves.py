@@ -1,0 +1,136 @@
+"""Bookkeeping in all layers at once. It moves cursors and bytes, and computes nothing."""
+
+import functools
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from isodelta._core import rows
+from isodelta._core.launch import Launcher
+from isodelta._delta import cursors
+from isodelta._delta.history import Geometry
+from isodelta.cache.gpu import requests
+from isodelta.cache.gpu.requests import entry, outer_strides, strided, typed
+
+LANES = tl.constexpr(32)  # sequences in a program of `commit`
+UNITS = 2048  # of 16 bytes, which a program of `copy` holds
+
+
+def commit(
+    storage: Tensor, geometry: Geometry, slots: Tensor, counts: Tensor, positions: Tensor | None, targets: Tensor | None
+) -> None:
+    layers, slot_count, heads, _ = storage.shape
+    indices = [x for i in (slots, counts, positions, targets) for x in strided(i)]
+    move_cursors(
+        (-(-len(slots) // LANES.value) * layers * heads, 1, 1), storage, *outer_strides(storage), slot_count, heads,
+        len(slots), *indices, rows.power_of_two(geometry.cursors), geometry, num_warps=4,
+    )  # fmt: skip
+
+
+def write(storage: Tensor, slots: Tensor, contents: Tensor | None) -> None:
+    """`contents` is contiguous, [N, H, bytes], and zero by default."""
+    layers, slot_count, heads, size = storage.shape
+    write_blocks(
+        (len(slots) * layers * heads, 1, 1), storage, *outer_strides(storage), slot_count, heads, layers,
+        *strided(slots), contents, size, num_warps=8,
+    )  # fmt: skip
+
+
+def copy(storage: Tensor, source: Tensor, target: Tensor) -> None:
+    layers, slot_count, heads, size = storage.shape
+    pairs = rows.power_of_two(len(source))
+    units = max(UNITS, pairs)
+    chunks = -(-size // 16 // (units // pairs))
+    exchange(
+        (min(layers * heads * chunks * len(source), _resident(storage.device)), 1, 1), storage, *outer_strides(storage),
+        slot_count, heads, layers, len(source), *strided(source), *strided(target), units // pairs, chunks, size, units,
+        num_warps=8,
+    )  # fmt: skip
+
+
+@functools.cache
+def _resident(device: torch.device) -> int:
+    return 4 * (torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1)
+
+
+@Launcher
+@requests.jit
+def move_cursors(
+    storage: tl.tensor, layer_stride: tl.int64, slot_stride: tl.int64, head_stride: tl.int64, slot_count: tl.int64,
+    heads: tl.int32, sequences: tl.int32, slots: tl.tensor, slots_stride: tl.int64, counts: tl.tensor,
+    counts_stride: tl.int64, positions: tl.tensor | None, positions_stride: tl.int64, targets: tl.tensor | None,
+    targets_stride: tl.int64, CURSORS: tl.constexpr, GEOMETRY: tl.constexpr,
+) -> None:  # fmt: skip
+    """A program takes one layer and head of several sequences, so that a snapshot's blocks spread over programs."""
+    groups = tl.cdiv(sequences, LANES)
+    block, lane = tl.program_id(0) // groups, tl.arange(0, LANES)[:, None]
+    storage += (block // heads * layer_stride + block % heads * head_stride) * 16
+    n = tl.program_id(0) % groups * LANES + lane
+    slot = entry(slots, slots_stride, n, n < sequences, -1)
+    count = entry(counts, counts_stride, n, n < sequences, 0)
+    position = entry(positions, positions_stride, n, n < sequences, 0)
+    target = entry(targets, targets_stride, n, n < sequences, -1)
+
+    index = tl.arange(0, CURSORS)[None, :]
+    wanted = (slot >= 0) & (slot < slot_count) & (index < GEOMETRY.cursors)
+    before = requests.load_cursor(storage + slot * slot_stride * 16, index, wanted)
+    length, pending, folded, stamp = before
+    fault = (cursors.is_sound(before, GEOMETRY.stamp, GEOMETRY.max_drafts) == 0) | (count < 0) | (count > pending)
+    fault |= cursors.misses(length, length + count, slot, slot_count, position, target)
+    wanted &= tl.max((wanted & fault).to(tl.int32), 1, keep_dims=True) == 0
+    tl.debug_barrier()  # the thread that overwrites a cursor need not be the only one that read it
+    requests.store_cursor(
+        storage + slot * slot_stride * 16, index, (length + count, pending * 0, folded, stamp), wanted
+    )
+
+    if targets is not None:
+        wanted &= target >= 0
+        copied = (position + pending * 0, pending * 0, folded, stamp)
+        requests.store_cursor(storage + target * slot_stride * 16, index, copied, wanted)
+        left = tl.max(wanted.to(tl.int32), 1, keep_dims=True) != 0
+        while tl.max(left.to(tl.int32)) != 0:
+            chosen = lane == tl.min(tl.where(left, lane, LANES))
+            left &= ~chosen
+            source = storage + tl.sum(tl.where(chosen, slot, 0)) * slot_stride * 16 + GEOMETRY.conv_at
+            other = storage + tl.sum(tl.where(chosen, target, 0)) * slot_stride * 16 + GEOMETRY.conv_at
+            requests.move_bytes(other, source, GEOMETRY.size - GEOMETRY.conv_at)
+
+
+@Launcher
+@requests.jit
+def write_blocks(
+    storage: tl.tensor, layer_stride: tl.int64, slot_stride: tl.int64, head_stride: tl.int64, slot_count: tl.int64,
+    heads: tl.int32, layers: tl.int32, slots: tl.tensor, slots_stride: tl.int64, contents: tl.tensor | None,
+    SIZE: tl.constexpr,
+) -> None:  # fmt: skip
+    block = tl.program_id(0).to(tl.int64)
+    slot = tl.load(slots + block // heads // layers * slots_stride).to(tl.int64)
+    if (slot >= 0) & (slot < slot_count):
+        if contents is not None:
+            contents += block * SIZE
+        storage += (block // heads % layers * layer_stride + slot * slot_stride + block % heads * head_stride) * 16
+        requests.move_bytes(storage, contents, SIZE)
+
+
+@Launcher
+@requests.jit
+def exchange(
+    storage: tl.tensor, layer_stride: tl.int64, slot_stride: tl.int64, head_stride: tl.int64, slot_count: tl.int64,
+    heads: tl.int32, layers: tl.int32, pairs: tl.int32, source: tl.tensor, source_stride: tl.int64, target: tl.tensor,
+    target_stride: tl.int64, width: tl.int32, chunks: tl.int32, SIZE: tl.constexpr, UNITS: tl.constexpr,
+) -> None:  # fmt: skip
+    """A program holds the same `width` units of every source before it writes one. So slots may even swap."""
+    i = tl.arange(0, UNITS)[:, None]
+    n, unit, word = i // width, i % width, tl.arange(0, 4)[None, :]
+    origin, goal = entry(source, source_stride, n, n < pairs, -1), entry(target, target_stride, n, n < pairs, -1)
+    live = (tl.minimum(origin, goal) >= 0) & (tl.maximum(origin, goal) < slot_count)
+    origin, goal = origin * slot_stride + unit, goal * slot_stride + unit
+    total = layers.to(tl.int64) * heads * chunks * tl.max(live.to(tl.int32))
+    for job in range(tl.program_id(0).to(tl.int64), total, tl.num_programs(0)):
+        block, first = job // chunks, job % chunks * width
+        at = typed(storage, tl.int32) + (block // heads * layer_stride + block % heads * head_stride + first) * 4
+        wanted = live & (unit < SIZE // 16 - first)
+        words = tl.load(at + (origin * 4 + word), wanted)
+        tl.debug_barrier()
+        tl.store(at + (goal * 4 + word), words, wanted)
