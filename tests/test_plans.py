@@ -25,8 +25,8 @@ def launch(target, source):
 def planned(monkeypatch):
     """Gives the planned function a count of how often its body ran."""
     monkeypatch.setattr(plans, "_on_gpu", lambda _: True)
-    monkeypatch.setattr(plans, "_current_device", lambda: -1)
-    monkeypatch.setattr(plans, "_allocate", lambda *form: torch.empty_strided(*form[:2], dtype=form[2]))
+    monkeypatch.setattr(plans.recorder, "current_device", lambda: -1)
+    monkeypatch.setattr(plans.replay, "allocate", lambda *form: torch.empty_strided(*form[:2], dtype=form[2]))
 
     def decorate(function):
         @plans.planned
@@ -72,6 +72,8 @@ def test_views_results_and_nested_arguments_follow_the_new_tensors(planned):
         lambda x, y: (x.to_sparse(), y, 1),
         lambda x, y: (x, x, 1),
         lambda x, y: (x, None, 1),
+        lambda x, y: (x, 3, 1),
+        lambda x, y: (x, torch.nn.Parameter(y, False), 1),
         lambda x, y: (x, y, 2),
         lambda x, y: (x, y, True),
         lambda x, y: (x, y, 1.0),
