@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from isodelta._core import checks, library
+from isodelta._core import checks, library, plans
 from isodelta._delta import ops, split, validate
 from isodelta._delta.call import GateForm
 
@@ -29,6 +29,7 @@ class Gates:
     lower_bound: float | None = None
 
 
+@plans.planned
 def gated_delta_rule(
     q: Tensor,
     k: Tensor,
@@ -74,6 +75,7 @@ def gated_delta_rule(
     return apply(q, k, v, g, beta, gate_form(gates), scale, normalize_qk, cu_seqlens, *states, False, split_time)
 
 
+@plans.planned
 def kimi_delta_attention(
     q: Tensor,
     k: Tensor,
