@@ -44,13 +44,17 @@ def _forward_otherwise(call: Call) -> None:
     if call.sequences == 0:
         call.out.zero_()
         return
+    forward(copied := aligned(call))
+    if copied.out is not call.out:
+        call.out.copy_(copied.out)
+
+
+def aligned(call: Call) -> Call:
     k, q, v, out = (
         x if _mappable(x.stride()) and x.data_ptr() % 16 == 0 else x.clone(memory_format=torch.contiguous_format)
         for x in (call.k, call.q, call.v, call.out)
     )
-    forward(dataclasses.replace(call, k=k, q=q, v=v, out=out))
-    if out is not call.out:
-        call.out.copy_(out)
+    return dataclasses.replace(call, k=k, q=q, v=v, out=out)
 
 
 def _mappable(strides: tuple[int, ...]) -> bool:
@@ -81,11 +85,14 @@ def _plan(device: int, *description: Any) -> tuple[driver.Launch, int] | None:
     base = arguments(*description)
     if base.batch.sequences == 0 or not all(_mappable(strides) for _, _, strides in description[0][:4]):
         return None
+    return plan_for(base, device)
+
+
+def plan_for(base: Any, device: int) -> tuple[driver.Launch, int]:
     program = _program(driver.Variant.of(gated_delta_forward, base), device)
     batch, launches = base.batch, []
-    chosen = shapes.candidates(
-        program.resident_clusters, batch.bundles, base.group, batch.tokens, batch.sequences, batch.offsets is not None
-    )
+    sizes = batch.bundles, base.group, batch.tokens, batch.sequences
+    chosen = shapes.candidates(program.resident_clusters, *sizes, batch.offsets is not None, batch.spans is not None)
     for i, shape in enumerate(chosen):
         bundled = batch._replace(bundles=batch.bundles // shape.team_size)
         grid = shape.blocks, shape.team_size, shape.teams
@@ -121,6 +128,7 @@ def arguments(
         _pool(final),
         _pool(saved),
         _slots(saved_rows, saved),
+        None,
         handover,
         Constant(True),
     )

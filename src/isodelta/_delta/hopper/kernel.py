@@ -18,7 +18,8 @@ from isodelta._delta.hopper.buffers import GATES, KEYED, KEYS, PREPARED, QUERIES
 from isodelta._delta.hopper.copies import Gates, PerToken
 from isodelta._delta.hopper.fragments import MATRIX, narrow
 from isodelta._delta.hopper.schedule import Batch, Stretch, each_tile, find_stretch, measure_line, next_piece
-from isodelta._delta.hopper.states import States, load_state, store_checkpoint, store_state
+from isodelta._delta.hopper.states import States, cached_tokens, load_state, store_cached, store_checkpoint, store_state
+from isodelta._delta.hopper.step import spans
 
 
 class Turn(NamedTuple):
@@ -56,12 +57,13 @@ def _run_chain(stretch: Stretch, states: States, half: gl.tensor, dtype: gl.cons
     while cursor[2] > stretch.low:
         piece, cursor = next_piece(stretch, cursor)
         first, end = ptx.uniform(end), ptx.uniform(end + ((piece.end - piece.start + 63) >> 6))
-        state = load_state(states, stretch, piece, half)
+        state, cached = load_state(states, stretch, piece, half), cached_tokens(stretch, piece)
         if first < end:
             if BLOCKS > 1:
                 ahead = _load_ahead(first, half, dtype, BLOCKS)
             for t in range(first, end):
                 store_checkpoint(states, piece, half, piece.start + 64 * (t - first), state)
+                store_cached(states, stretch, piece, half, piece.start + 64 * (t - first), state, cached)
                 tile = _inputs(t, half, BLOCKS)
                 if BLOCKS == 1:
                     s = narrow(state, dtype)
@@ -74,6 +76,7 @@ def _run_chain(stretch: Stretch, states: States, half: gl.tensor, dtype: gl.cons
                 buffers.release(t, BLOCKS)
         if ((piece.end - piece.start) & 63 == 0) & (not piece.pauses):
             store_checkpoint(states, piece, half, piece.end, state)
+            store_cached(states, stretch, piece, half, piece.end, state, cached)
         store_state(states, stretch, piece, half, state)
 
 
@@ -116,7 +119,7 @@ def _run_copies(
         copies.share_records(stretch.tiles, out.pointer.dtype.element_ty, BLOCKS)
     elif (warp == 14) & copies.chains(BLOCKS):
         each_tile(stretch, copies.feed_values, (BLOCKS,))
-        if stretch.batch.offsets is not None and gl.program_id(0) == 0:
+        if stretch.batch.offsets is not None and stretch.batch.spans is None and gl.program_id(0) == 0:
             copies.fill_margins(stretch, out)
     elif (warp == 15) & copies.chains(BLOCKS):
         each_tile(stretch, copies.store_output, (BLOCKS,))
@@ -153,6 +156,8 @@ def gated_delta_forward(
         ptx.do("griddepcontrol.wait;")
     ptx.do("griddepcontrol.launch_dependents;")
     ptx.do("barrier.cluster.wait.aligned;")  # also empties the L1 cache, so it comes before the first load
+    if batch.spans is not None and batch.offsets is not None:  # only the device knows how many there are
+        batch = Batch(gl.load(spans.field(batch.spans, 0, spans.FIRST)), *batch[1:])
     sound, longest, length = measure_line(batch)
     runs = (longest > turn.low * length) & (longest <= turn.high * length)
 

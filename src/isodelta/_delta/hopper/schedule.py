@@ -15,6 +15,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from isodelta._delta.hopper import ptx
+from isodelta._delta.hopper.step.spans import FIRST, LAST, Spans, field
 
 PAD = gl.constexpr(4)  # tiles added to each stream's length: its state costs time too, and an empty one needs a place
 
@@ -39,6 +40,7 @@ class Batch(NamedTuple):
     offsets: Indices | None
     initial_slots: Slots | None
     final_slots: Slots | None
+    spans: Spans | None = None  # for the cache: which part of each sequence to compute, and where that lies
 
 
 class Stretch(NamedTuple):
@@ -105,7 +107,10 @@ def _measure(batch: Batch, sound: gl.tensor, sequence: gl.tensor) -> gl.tuple:
     """A sequence's first and last token, where its streams begin on the line, and the length of each there."""
     first, last = offset(batch, sound, sequence), offset(batch, sound, sequence + 1)
     mark = (first >> 6) - (offset(batch, sound, 0) >> 6) + PAD * sequence
-    return first, last, batch.bundles * mark, (last >> 6) - (first >> 6) + PAD
+    size = (last >> 6) - (first >> 6) + PAD
+    if batch.spans is not None:
+        first, last = gl.load(field(batch.spans, sequence + 1, FIRST)), gl.load(field(batch.spans, sequence + 1, LAST))
+    return first, last, batch.bundles * mark, size
 
 
 @gluon.jit

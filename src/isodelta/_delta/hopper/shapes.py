@@ -25,14 +25,20 @@ def _teams(clusters: int, group: int) -> tuple[int, int]:
 
 
 def candidates(
-    clusters: dict[int, int], v_heads: int, group: int, tokens: int, sequences: int, packed: bool
+    clusters: dict[int, int],
+    v_heads: int,
+    group: int,
+    tokens: int,
+    sequences: int,
+    packed: bool,
+    or_fewer: bool = False,
 ) -> list[Shape]:
     """The shapes to launch, the one for equal lengths first. `clusters` says how many of each size run at once.
 
     For each tile of a head, a shape takes the larger of its time for the longest stream and its time for all work.
     """
     least = 1 / sequences
-    most = (tokens / 64 + PAD.value) / (tokens / 64 + PAD.value * sequences) if packed else least
+    most = (tokens / 64 + PAD.value) / (tokens / 64 + PAD.value * (1 if or_fewer else sequences)) if packed else least
     shapes: list[Shape] = []
     high, work_of_larger = math.inf, math.inf
     for blocks in sorted((blocks for blocks in PACE if clusters[blocks]), reverse=True):

@@ -8,6 +8,8 @@ from triton.experimental.gluon import language as gl
 from isodelta._delta.hopper import ptx
 from isodelta._delta.hopper.fragments import BLOCK, indices, own_block
 from isodelta._delta.hopper.schedule import FAULTY, LIVE, PADDING, Piece, Slots, Stretch, index
+from isodelta._delta.hopper.step import spans, stored
+from isodelta._delta.hopper.step.stored import Storage
 
 # A flag is raised when it holds this, and its reader lowers it. So new memory needs no launch to clear it.
 RAISED = gl.constexpr(0x5E1F_C1EA_2ED0_F1A6)
@@ -29,6 +31,7 @@ class States(NamedTuple):
     final: Pool | None
     checkpoints: Pool | None
     checkpoint_rows: Slots | None
+    cache: Storage | None  # in place of those, with `Batch.spans`
     handover: Any
     last: Any  # any constant: Triton 3.6 sees those in the pools only if one follows here
 
@@ -80,6 +83,11 @@ def _handover(states: States, team: gl.tensor, half: gl.tensor) -> gl.tuple:
 
 
 @gluon.jit
+def _in_cache(states: States, slot: gl.tensor, piece: Piece) -> stored.Place:
+    return stored.in_slot(stored.home(states.cache, slot, piece.head).state)
+
+
+@gluon.jit
 def load_state(states: States, stretch: Stretch, piece: Piece, half: gl.tensor) -> gl.tensor:
     state = gl.zeros([64, 128], gl.float32, BLOCK) + gl.where(piece.status == FAULTY, float("nan"), 0.0)
     if piece.resumes:
@@ -89,6 +97,10 @@ def load_state(states: States, stretch: Stretch, piece: Piece, half: gl.tensor) 
             bar.warp.sync -1; st.relaxed.gpu.global.b64 [$1], 0; }"""
         ptx.do(text, ",l,l", (flag, RAISED))
         state = ptx.load_global(pointers, True)
+    elif states.cache is not None:
+        slot = gl.load(spans.field(stretch.batch.spans, piece.sequence + 1, spans.SLOT))
+        if slot >= 0:
+            state = stored.load(_in_cache(states, slot, piece), half, states.cache.pointer.dtype.element_ty)
     elif states.initial is not None:
         if piece.status == LIVE:
             slots = stretch.batch.initial_slots
@@ -113,6 +125,28 @@ def store_state(states: States, stretch: Stretch, piece: Piece, half: gl.tensor,
             wanted = (piece.status == LIVE) & (slot >= 0)
         if wanted:
             _store(states.final, slot, piece.head, half, state)
+
+
+@gluon.jit
+def cached_tokens(stretch: Stretch, piece: Piece) -> gl.tuple:
+    """Those before which the state goes to the cache."""
+    if stretch.batch.spans is None:
+        return (0,)
+    else:
+        table, row = stretch.batch.spans, piece.sequence + 1
+        fold, snapshot = gl.load(spans.field(table, row, spans.FOLD)), gl.load(spans.field(table, row, spans.SNAPSHOT))
+        return ptx.uniform(fold), ptx.uniform(snapshot)
+
+
+@gluon.jit
+def store_cached(
+    states: States, stretch: Stretch, piece: Piece, half: gl.tensor, token: gl.tensor, state: gl.tensor, at: gl.tuple
+) -> None:
+    """`at` is what `cached_tokens` gave."""
+    if states.cache is not None:
+        for column in range(spans.SLOT + 2 * (token != at[0]), spans.TARGET + (token == at[1]), 2):
+            slot = gl.load(spans.field(stretch.batch.spans, piece.sequence + 1, column))
+            stored.store(_in_cache(states, slot, piece), half, state, states.cache.pointer.dtype.element_ty)
 
 
 @gluon.jit

@@ -1,50 +1,59 @@
-"""The host's side of `StateCache.extend`: describe the call to the step kernel, and launch it."""
+"""The host's side of `StateCache.extend`: launch the step kernel, and then the forward if a sequence may be long."""
 
 import collections
-import dataclasses
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from isodelta._delta.history import Extend, Geometry
+from isodelta._delta.call import TILE, Call
+from isodelta._delta.history import Extend, Geometry, Requests
 from isodelta._delta.hopper import driver, forward
 from isodelta._delta.hopper.driver import Pointer
-from isodelta._delta.hopper.step import kernel, relay
+from isodelta._delta.hopper.schedule import Indices
+from isodelta._delta.hopper.step import kernel, requests, spans
 from isodelta._delta.hopper.step.kernel import gated_delta_step
 from isodelta._delta.hopper.step.prefetch import Lookahead
-from isodelta._delta.hopper.step.relay import Relay
-from isodelta._delta.hopper.step.requests import Requests, Storage, Tokens
+from isodelta._delta.hopper.step.stored import Storage
 
 _Arguments = collections.namedtuple("_Arguments", gated_delta_step.arg_names)  # type: ignore[misc]
 
 _FIRST, _AHEAD = 3, 2  # blocks for each SM
 _NEVER = 2**31 - 1
+_GRID_HEIGHT = 65535
+
+
+class _Plan(NamedTuple):
+    step: driver.Launch
+    forward: driver.Launch | None
+    scratch: int  # 16-bit elements: the forward's own, then the table of spans
+    table_at: int  # in bytes
 
 
 def extend(request: Extend) -> None:
-    call = request.call
-    if call.out.numel() == 0:
+    if request.call.out.numel() == 0:
         return
-    k, q, v, out = (
-        x if forward._mappable(x.stride()) and x.data_ptr() % 16 == 0 else x.clone(memory_format=torch.contiguous_format)
-        for x in (call.k, call.q, call.v, call.out)
-    )
-    tensors, description = describe(Extend(dataclasses.replace(call, k=k, q=q, v=v, out=out), request.requests))
-    launch = _plan(q.get_device(), *description)
-    launch([0 if x is None else x.data_ptr() for x in tensors] + [0])
-    if out is not call.out:
-        call.out.copy_(out)
+    call = forward.aligned(request.call)
+    tensors, description = describe(call, request.requests)
+    plan = _plan(call.q.get_device(), *description)
+    addresses = [0 if x is None else x.data_ptr() for x in tensors]
+    if plan.forward is None:
+        plan.step([*addresses, 0, 0])
+    else:
+        scratch = call.q.new_empty(plan.scratch)
+        addresses += [scratch.data_ptr(), scratch.data_ptr() + plan.table_at]
+        plan.step(addresses)
+        plan.forward(addresses)
+    if call.out is not request.call.out:
+        request.call.out.copy_(call.out)
 
 
-def describe(request: Extend) -> tuple[tuple[Tensor | None, ...], tuple[Any, ...]]:
+def describe(call: Call, asked: Requests) -> tuple[tuple[Tensor | None, ...], tuple[Any, ...]]:
     """The tensors, and all of the call but their addresses."""
-    asked, counted = request.requests, isinstance(request.requests.drafts, Tensor)
-    drafts: Any = asked.drafts
-    own = asked.storage, asked.slots, drafts if counted else None, asked.positions, asked.targets
-    tensors = forward.tensors_of(request.call) + own
-    return tensors, (asked.geometry, 0 if counted else drafts, *forward.describe(request.call, tensors))
+    each, drafts = (asked.drafts, 0) if isinstance(asked.drafts, Tensor) else (None, asked.drafts)
+    tensors = (*forward.tensors_of(call), asked.storage, asked.slots, each, asked.positions, asked.targets)
+    return tensors, (asked.geometry, drafts, *forward.describe(call, tensors))
 
 
 @functools.cache
@@ -53,36 +62,46 @@ def _program(variant: driver.Variant, device: int) -> driver.Program:
 
 
 @functools.lru_cache(256)
-def _plan(device: int, *description: Any) -> driver.Launch:
-    step = arguments(*description)
-    batch, multiprocessors = step.batch, torch.cuda.get_device_properties(device).multi_processor_count
-    first, distance = (-int(-n * multiprocessors // batch.bundles) for n in (_FIRST, _AHEAD))
-    step = step._replace(ahead=Lookahead(first, distance, -(-batch.tokens // (batch.sequences or 1)) if batch.offsets else batch.tokens))
-    height = batch.sequences + (batch.offsets is not None)
-    depth = -(-height // 65535)
-    return driver.Launch(_program(variant_of(step), device), [((batch.bundles, -(-height // depth), depth), step)])
+def _plan(device: int, *description: Any) -> _Plan:
+    step, rest = arguments(*description)
+    heads, packed, sequences, tokens = step.batch.bundles, step.batch.offsets is not None, *step.batch[:2]
+    multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count
+    first, distance = (-int(-n * multiprocessors // heads) for n in (_FIRST, _AHEAD))
+    step = step._replace(ahead=Lookahead(first, distance, -(-tokens // max(sequences, 1)) if packed else tokens))
+    depth = -(-(sequences + packed) // _GRID_HEIGHT)
+    grid = heads, -(-(sequences + packed) // depth), depth
+    launch = driver.Launch(_program(variant_of(step), device), [(grid, step)])
+    if step.long.above == _NEVER:
+        return _Plan(launch, None, 0, 0)
+    following, scratch = forward.plan_for(rest, device)
+    return _Plan(launch, following, scratch + 2 * spans.WIDTH.value * (rest.batch.sequences + 1), 2 * scratch)
 
 
 def variant_of(step: Any) -> driver.Variant:
     return driver.Variant.of(gated_delta_step, step, kernel.WARPS, kernel.RESIDENT)
 
 
-def arguments(geometry: Geometry, drafts: int, forms: tuple[Any, ...], *options: Any) -> Any:
+def arguments(geometry: Geometry, drafts: int, forms: tuple[Any, ...], *options: Any) -> tuple[Any, Any]:
+    """Those of the step kernel and of the forward."""
     plain = forward.arguments(forms[:-5], *options)
     named: list[Any] = [form and forward._Form(Pointer(i, form[0]), *form[1:]) for i, form in enumerate(forms)]
-    k, q, v, out = map(forward._per_token, named[:4])
-    storage, *lists = named[-5:]
-    slots, counts, positions, targets = map(forward._indices, lists)
-    place = Pointer(storage.pointer.index, torch.int32), *storage.strides[:2], storage.shape[0]
+    (k, q, v, out), (cells, *lists) = map(forward._per_token, named[:4]), named[-5:]
+    slots, each, positions, targets = map(forward._indices, lists)
+    place = Pointer(cells.pointer.index, geometry.dtype), *cells.strides[:2], cells.shape[0]
     sizes = (getattr(geometry, name) for name in Storage._fields[5:])
-    return _Arguments._make((
-        Tokens(q, k, v, out),
-        plain.gates,
-        plain.batch,
-        Requests(slots, counts, drafts, positions, targets),
-        Storage(*place, geometry.stamp + plain.NORMALIZE.value, *sizes),
-        Lookahead(0, 0, 0),
-        Relay(Pointer(len(forms), torch.int32), _NEVER),
-        plain.scale,
-        plain.NORMALIZE,
-    ))
+    storage = Storage._make((*place, geometry.stamp + plain.NORMALIZE.value, *sizes))
+
+    # A long sequence commits the rest of its open tile. One can be long only if some other is empty, or the tokens suffice.
+    batch, above = plain.batch, TILE + geometry.max_drafts
+    packed, sequences = batch.offsets is not None, batch.sequences
+    if sequences == 0 or batch.tokens - (sequences - 1) * packed <= above:
+        above = _NEVER
+    long = spans.Spans(Pointer(len(forms) + 1, torch.int32), above)
+    asked = requests.Requests(slots, each, drafts, positions, targets)
+    step = requests.Tokens(q, k, v, out), plain.gates, batch, asked, storage, Lookahead(0, 0, 0), long, *plain[-2:]
+
+    if packed:
+        offsets = Indices(long.table, spans.WIDTH.value)
+        batch = batch._replace(sequences=min(sequences, batch.tokens // (above + 1)), offsets=offsets)
+    states = plain.states._replace(cache=storage, handover=Pointer(len(forms), torch.float32))
+    return _Arguments._make(step), plain._replace(batch=batch._replace(spans=long), states=states)

@@ -16,9 +16,9 @@ from isodelta._delta.hopper.fragments import _transposed_strip as transposed_str
 from isodelta._delta.hopper.schedule import Batch
 from isodelta._delta.hopper.step import requests, rows, stored
 from isodelta._delta.hopper.step.prefetch import Lookahead, prefetch
-from isodelta._delta.hopper.step.relay import Relay
-from isodelta._delta.hopper.step.requests import Job, Requests, Storage, Tokens
-from isodelta._delta.hopper.step.stored import Place
+from isodelta._delta.hopper.step.requests import Job, Requests, Tokens
+from isodelta._delta.hopper.step.spans import Spans
+from isodelta._delta.hopper.step.stored import Place, Storage
 
 WARPS, RESIDENT = 4, 3
 
@@ -184,7 +184,7 @@ def gated_delta_step(
     asked: Requests,
     storage: Storage,
     ahead: Lookahead,
-    long: Relay,
+    long: Spans,
     scale: gl.tensor,
     NORMALIZE: gl.constexpr,
 ) -> None:

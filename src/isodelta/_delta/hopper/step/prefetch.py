@@ -9,9 +9,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from isodelta._delta.hopper import ptx
-from isodelta._delta.hopper.step import requests
-from isodelta._delta.hopper.step.requests import Requests, Storage
-from isodelta._delta.hopper.step.stored import CHUNK, ROUNDED
+from isodelta._delta.hopper.step import requests, stored
+from isodelta._delta.hopper.step.requests import Requests
+from isodelta._delta.hopper.step.stored import CHUNK, ROUNDED, Storage
 
 
 class Lookahead(NamedTuple):
@@ -37,12 +37,12 @@ def prefetch(asked: Requests, storage: Storage, ahead: Lookahead, sequence: gl.t
     """What this head will read for the sequence, and the cursor that the next such call will start from."""
     slot, later = _slot(asked, sequence, sequences), _slot(asked, sequence + ahead.distance, sequences)
     if (slot >= 0) & (slot < storage.slot_count):
-        home = requests.home(storage, slot)
+        home = stored.home(storage, slot, gl.program_id(0))
         length, pending, folded, _ = requests.load_cursor(home.cursor, True)
         _to_l2(home.state, gl.to_tensor(ROUNDED * CHUNK))
         _to_l2(home.gates & -16, 8 * storage.rows + 8 & -16)
         wanted = (later >= 0) & (later < storage.slot_count)
-        ptx.do("@$2 prefetch.global.L2 [$1];", ",l,b", (requests.home(storage, later).cursor, wanted))
+        ptx.do("@$2 prefetch.global.L2 [$1];", ",l,b", (stored.home(storage, later, gl.program_id(0)).cursor, wanted))
 
         first, count = requests.ring_row(folded, storage), gl.maximum(length + pending - folded, 0)
         count = gl.minimum(count, storage.rows)

@@ -9,8 +9,9 @@ from isodelta._delta import cursors
 from isodelta._delta.hopper import copies, ptx, schedule
 from isodelta._delta.hopper.copies import PerToken
 from isodelta._delta.hopper.schedule import Batch, Indices, index
-from isodelta._delta.hopper.step import relay
-from isodelta._delta.hopper.step.relay import Relay
+from isodelta._delta.hopper.step import spans
+from isodelta._delta.hopper.step.spans import Spans
+from isodelta._delta.hopper.step.stored import Storage, home, key_head
 
 # Which of a key head's value heads writes the new keys to the slot.
 OTHER, THIS, LAST = map(gl.constexpr, range(3))
@@ -23,41 +24,12 @@ class Tokens(NamedTuple):
     out: PerToken
 
 
-class Storage(NamedTuple):
-    """One layer's, with the sizes and offsets of `history.Geometry`. All is in bytes."""
-
-    pointer: Any
-    slot_stride: Any
-    head_stride: Any
-    slot_count: Any
-    stamp: Any
-    group: Any
-    rows: Any
-    state_bytes: Any
-    state_at: Any
-    k_at: Any
-    v_at: Any
-    gates_at: Any
-    spare_at: Any
-
-
 class Requests(NamedTuple):
     slots: Indices
     drafts: Indices | None
     all_drafts: Any  # without those
     positions: Indices | None
     targets: Indices | None
-
-
-class Home(NamedTuple):
-    """The addresses of what one value head uses in a slot."""
-
-    k: Any
-    v: Any
-    gates: Any
-    state: Any
-    ticket: Any
-    cursor: Any
 
 
 class Job(NamedTuple):
@@ -108,25 +80,6 @@ def recall(at: gl.tensor) -> Job:
 
 
 @gluon.jit
-def key_head(storage: Storage) -> gl.tensor:
-    return (gl.program_id(0).to(gl.uint32) // storage.group.to(gl.uint32)).to(gl.int32)
-
-
-@gluon.jit
-def home(storage: Storage, slot: gl.tensor) -> Home:
-    block = storage.pointer.to(gl.int64) + slot * storage.slot_stride + key_head(storage) * storage.head_stride
-    member = gl.program_id(0) - key_head(storage) * storage.group
-    return Home(
-        block + storage.k_at,
-        block + (storage.v_at + 256 * member * storage.rows),
-        block + (storage.gates_at + 8 * member * storage.rows),
-        block + (storage.state_at + member * storage.state_bytes),
-        block + storage.spare_at,
-        block + 16 * member,
-    )
-
-
-@gluon.jit
 def ring_row(position: gl.tensor, storage: Storage) -> gl.tensor:
     return (position.to(gl.uint32) % storage.rows.to(gl.uint32)).to(gl.int32)
 
@@ -152,12 +105,27 @@ def _fill(out: PerToken, batch_row: gl.tensor, first: gl.tensor, last: gl.tensor
 
 
 @gluon.jit
-def close_batch(out: PerToken, batch: Batch, long: Relay) -> None:
+def _long_before(long: Spans, batch: Batch, sequence: gl.tensor) -> gl.tuple:
+    """How many long sequences come before this one, and their tokens."""
+    if batch.offsets is None:
+        return sequence, sequence * batch.tokens
+    else:
+        count, tokens = 0, 0
+        for s in range(ptx.lane(), sequence, 32):
+            length = (index(batch.offsets, s + 1) - index(batch.offsets, s)).to(gl.int32)
+            count, tokens = count + (length > long.above), tokens + gl.where(length > long.above, length, 0)
+        return ptx.across_lanes("add", count), ptx.across_lanes("add", tokens)
+
+
+@gluon.jit
+def close_batch(out: PerToken, batch: Batch, long: Spans) -> None:
     """Rows outside the sequences are zero, or NaN after a bad offset."""
     sound, _ = schedule._survey(batch)
     _fill(out, 0, 0, schedule.offset(batch, sound, 0), False)
     _fill(out, 0, schedule.offset(batch, sound, sound), batch.tokens, sound < batch.sequences)
-    relay.count(long, batch, sound)
+    if (batch.tokens > long.above) & (gl.program_id(0) == 0):
+        gl.store(spans.field(long, 0, spans.OFFSET), 0)
+        gl.store(spans.field(long, 0, spans.FIRST), _long_before(long, batch, sound)[0])
 
 
 @gluon.jit
@@ -173,14 +141,14 @@ def _bounds(batch: Batch, sequence: gl.tensor) -> gl.tuple:
 
 @gluon.jit
 def admit(
-    at: gl.tensor, sequence: gl.tensor, tokens: Tokens, batch: Batch, asked: Requests, storage: Storage, long: Relay
+    at: gl.tensor, sequence: gl.tensor, tokens: Tokens, batch: Batch, asked: Requests, storage: Storage, long: Spans
 ) -> None:
     """Post the job and move the cursor. If there is nothing to compute, the job stops and ends at 0."""
-    slot = index(asked.slots, sequence)
+    head, slot = gl.program_id(0), index(asked.slots, sequence)
     drafts = asked.all_drafts if asked.drafts is None else index(asked.drafts, sequence)
     position = gl.to_tensor(0) if asked.targets is None else index(asked.positions, sequence)
     target = gl.to_tensor(-1) if asked.targets is None else index(asked.targets, sequence)
-    own, copy = home(storage, slot), home(storage, target)
+    own, copy = home(storage, slot, head), home(storage, target, head)
     cursor = load_cursor(own.cursor, (slot >= 0) & (slot < storage.slot_count))
     batch_row, first, count = _bounds(batch, sequence)
     fault, after = cursors.admit(
@@ -194,12 +162,11 @@ def admit(
     stop = gl.where(live & (count > long.above), start + 63 & -64, end)
     snapshot = gl.where(target >= 0, position.to(gl.int32) - origin, 0)
     # The value heads share the keys. If new ones overwrite old ones, the others may still have to read those.
-    writer = gl.where(gl.program_id(0) == key_head(storage) * storage.group, THIS, OTHER)
+    writer = gl.where(head == key_head(storage, head) * storage.group, THIS, OTHER)
     writer = gl.where((start > 0) & (end > storage.rows), LAST, writer)
     new: gl.tuple = ()
     for i in gl.static_range(4):
-        head = key_head(storage) if i < 2 else gl.program_id(0)
-        new += (copies._pointer(tokens[i], batch_row, shift, head).to(gl.int64),)
+        new += (copies._pointer(tokens[i], batch_row, shift, key_head(storage, head) if i < 2 else head).to(gl.int64),)
     numbers = ring_row(origin, storage), start, stop, folded, end, writer, batch_row, shift, snapshot
     _post(at, Job(*(own[:5] + (copy.state,) + new + numbers)))
 
@@ -210,5 +177,10 @@ def admit(
     else:
         _fill(tokens.out, batch_row, first, first + count, slot >= 0)
     if (count > long.above) & (gl.program_id(0) == 0):
-        stores = gl.where(live, slot, -1), folded, target, snapshot
-        relay.hand_on(long, batch, sequence, shift + batch_row * batch.tokens, start, count, stop, stores)
+        row, earlier = _long_before(long, batch, sequence)
+        token = shift + batch_row * batch.tokens
+        span = earlier + count, token + gl.where(live, stop, start + count), token + start + count, 0
+        span += gl.where(live & (folded > stop), token + folded, -1), gl.where(live, slot, -1)
+        span += gl.where(live & (snapshot > stop), token + snapshot, -1), target
+        for i in gl.static_range(spans.WIDTH):
+            gl.store(spans.field(long, row + 1, i), span[i])

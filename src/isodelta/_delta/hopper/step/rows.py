@@ -11,7 +11,8 @@ from isodelta._delta.hopper.copies import Gates
 from isodelta._delta.hopper.fragments import MATRIX
 from isodelta._delta.hopper.schedule import Tile, index
 from isodelta._delta.hopper.step import requests
-from isodelta._delta.hopper.step.requests import LAST, THIS, Job, Storage, Tokens
+from isodelta._delta.hopper.step.requests import LAST, THIS, Job, Tokens
+from isodelta._delta.hopper.step.stored import Storage
 
 
 @gluon.jit
@@ -101,7 +102,9 @@ def _keep_rows(
     tokens: Tokens, job: Job, storage: Storage, position: gl.tensor, keys: gl.tensor, COUNT: gl.constexpr
 ) -> None:
     """Every eighth row of V, and of K if `keys`, with COUNT of them in flight at once."""
-    load: gl.constexpr = "mov.b32 $0, 0; mov.b32 $1, 0; mov.b32 $2, 0; mov.b32 $3, 0; @$5 ld.global.v4.b32 {$0, $1, $2, $3}, [$4];"
+    load: gl.constexpr = (
+        "mov.b32 $0, 0; mov.b32 $1, 0; mov.b32 $2, 0; mov.b32 $3, 0; @$5 ld.global.v4.b32 {$0, $1, $2, $3}, [$4];"
+    )
     piece, row = 16 * (ptx.thread_here() & 15), requests.ring_row(job.ring_row + position, storage)
     moves: gl.tuple = ()
     for i in gl.static_range(0, 8 * COUNT, 8):

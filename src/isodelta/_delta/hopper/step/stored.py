@@ -1,4 +1,4 @@
-"""A chain's half of a state on its way in and out of the form that `layout` describes."""
+"""Where a value head lives in a slot, and a chain's half of its state on the way in and out of the form that `layout` describes."""
 
 from typing import Any, NamedTuple
 
@@ -12,11 +12,59 @@ from isodelta._delta.hopper.step import layout
 CHUNK, ROUNDED = gl.constexpr(layout.CHUNK), gl.constexpr(layout.ROUNDED)
 
 
+class Storage(NamedTuple):
+    """One layer's, with the sizes and offsets of `history.Geometry`. All is in bytes."""
+
+    pointer: Any
+    slot_stride: Any
+    head_stride: Any
+    slot_count: Any
+    stamp: Any
+    group: Any
+    rows: Any
+    state_bytes: Any
+    state_at: Any
+    k_at: Any
+    v_at: Any
+    gates_at: Any
+    spare_at: Any
+
+
+class Home(NamedTuple):
+    """The addresses of what one value head uses in a slot."""
+
+    k: Any
+    v: Any
+    gates: Any
+    state: Any
+    ticket: Any
+    cursor: Any
+
+
 class Place(NamedTuple):
     """This thread's part of a state."""
 
     address: Any
     stride: Any  # between chunks
+
+
+@gluon.jit
+def key_head(storage: Storage, head: gl.tensor) -> gl.tensor:
+    return (head.to(gl.uint32) // storage.group.to(gl.uint32)).to(gl.int32)
+
+
+@gluon.jit
+def home(storage: Storage, slot: gl.tensor, head: gl.tensor) -> Home:
+    block = storage.pointer.to(gl.int64) + slot * storage.slot_stride + key_head(storage, head) * storage.head_stride
+    member = head - key_head(storage, head) * storage.group
+    return Home(
+        block + storage.k_at,
+        block + (storage.v_at + 256 * member * storage.rows),
+        block + (storage.gates_at + 8 * member * storage.rows),
+        block + (storage.state_at + member * storage.state_bytes),
+        block + storage.spare_at,
+        block + 16 * member,
+    )
 
 
 @gluon.jit
@@ -36,14 +84,16 @@ def _rounded_text() -> str:
     """Each line is read once, so it should be the first to leave L2."""
     chunks = ["{" + ", ".join(f"${4 * j + i}" for i in range(4)) + "}" for j in range(ROUNDED.value)]
     load = "ld.global.L1::no_allocate.L2::cache_hint.v4.b32"
-    return "\n".join([
-        "{ .reg .pred p; .reg .b64 once; setp.eq.s32 p, $72, 16; @p bra.uni stack;",
-        "createpolicy.fractional.L2::evict_first.b64 once;",
-        *(f"{load} {chunk}, [$64 + {CHUNK.value * j}], once;" for j, chunk in enumerate(chunks)),
-        "bra.uni done; stack:",
-        *(f"ld.v4.b32 {chunk}, [$64 + {16 * j}];" for j, chunk in enumerate(chunks)),
-        "done: }",
-    ])
+    return "\n".join(
+        [
+            "{ .reg .pred p; .reg .b64 once; setp.eq.s32 p, $72, 16; @p bra.uni stack;",
+            "createpolicy.fractional.L2::evict_first.b64 once;",
+            *(f"{load} {chunk}, [$64 + {CHUNK.value * j}], once;" for j, chunk in enumerate(chunks)),
+            "bra.uni done; stack:",
+            *(f"ld.v4.b32 {chunk}, [$64 + {16 * j}];" for j, chunk in enumerate(chunks)),
+            "done: }",
+        ]
+    )
 
 
 @gluon.constexpr_function
@@ -68,7 +118,9 @@ def _moving_text(dtype: gl.dtype, store: bool) -> str:
         x = [f"${first + 8 * j + i}" for i in range(8)]
         pairs, carry = list(enumerate(zip(x[::2], x[1::2], strict=True))), f"carry{j // 4}"
         if store:
-            lines += [f"cvt.rn.{'bf16' if dtype == gl.bfloat16 else 'f16'}x2.f32 high{i}, {b}, {a};" for i, (a, b) in pairs]
+            lines += [
+                f"cvt.rn.{'bf16' if dtype == gl.bfloat16 else 'f16'}x2.f32 high{i}, {b}, {a};" for i, (a, b) in pairs
+            ]
         if store or dtype == gl.bfloat16:
             lines += [move(j, 8, high)]
         if dtype == gl.float16:
@@ -108,7 +160,9 @@ def load_rounded(place: Place, dtype: gl.constexpr) -> gl.tuple:
 def load(place: Place, half: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
     operands = _everywhere(place.address), place.stride, gl.to_tensor(half)
     constraints: gl.constexpr = "=&r," * 64 + "l," * 8 + "r," * 15 + "r"
-    return glue(gl.inline_asm_elementwise(_moving_text(dtype, False), constraints, operands, (gl.float32,) * 8, False, 8))
+    return glue(
+        gl.inline_asm_elementwise(_moving_text(dtype, False), constraints, operands, (gl.float32,) * 8, False, 8)
+    )
 
 
 @gluon.jit
