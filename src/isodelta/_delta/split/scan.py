@@ -62,7 +62,9 @@ def _parts(maps: Tensor) -> tuple[Tensor, Tensor]:
 
 def _step(matrix: Tensor, state: Tensor, constant: Tensor) -> Tensor:
     """Under the rules of `cpu`: fresh operands, whose sizes are multiples of 16."""
-    key_dim, width = state.shape[1:]
+    heads, key_dim, width = state.shape
+    if heads == 0:
+        return state
     a, b = (F.pad(x, (0, -x.shape[2] % 16, 0, -key_dim % 16)).contiguous() for x in (matrix, state))
     with torch.no_grad(), rows.plain_fp32():
         result = product(a, b)[:, :key_dim, :width]
