@@ -1,10 +1,12 @@
 """Launching Triton kernels with little host work."""
 
 import functools
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from isodelta._core import plans
 
@@ -43,6 +45,7 @@ class Launcher:
             self.kernel[grid](*arguments, enable_fp_fusion=False, **options)
             return
         key, values = [self, device, *options.items()], list(arguments)
+        maps = []
         for i in self._constants:
             key.append(values[i])
         for i, specialized in self._variables:
@@ -54,6 +57,10 @@ class Launcher:
             elif isinstance(value, Tensor):
                 values[i] = address = value.data_ptr()
                 key.append((value.dtype, address % 16 == 0, _AMD and value.untyped_storage().size() < 2**31))
+            elif type(value) is TensorDescriptor:  # a plan follows its address, and must not keep its tensor
+                values[i] = value.base.data_ptr()
+                key.append((value.base.dtype, *value.block_shape))
+                maps.append((i - len(values), vars(value) | {"base": None}))
             else:
                 key.append(type(value))
         compiled: Any = _compiled.get(lookup := tuple(key))
@@ -64,13 +71,16 @@ class Launcher:
         if elsewhere or _AMD:
             plans.refuse()
         values[:0] = *grid, None, compiled.function, compiled.packed_metadata, None, None, None
-        launch = functools.partial(_launch, compiled.run, device)
+        launch = functools.partial(_launch, compiled.run, device, maps)
         plans.note(launch, values)
         if not launched:
             launch(values)
 
 
-def _launch(run: Any, device: int, values: list[Any]) -> None:
+def _launch(run: Any, device: int, maps: list[tuple[int, dict[str, Any]]], values: list[Any]) -> None:
+    for i, fields in maps:
+        address, values[i] = values[i], object.__new__(TensorDescriptor)
+        values[i].__dict__ = fields | {"base": SimpleNamespace(data_ptr=address.__index__)}
     values[3] = torch._C._cuda_getCurrentRawStream(device)
     run(*values)
 

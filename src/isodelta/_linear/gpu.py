@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from isodelta._core import plans
 from isodelta._core.rows import VECTOR
 from isodelta._linear import kernels
 
@@ -27,11 +26,19 @@ class Tile:
         return -(-height // self.rows) * -(-width // self.columns)
 
 
-HOPPER = (
-    Tile(16, 16, 256, 2, 6),
-    Tile(64, 64, 128, 4, 5),
-    Tile(128, 256, 64, 8, 3, mapped=True, persistent=True),
-)
+# Each with the microseconds that one wave of it takes on an H100, at a depth of 2048.
+BY_THREADS = {
+    Tile(16, 32, 256, 4, 5): 4.9,
+    Tile(64, 16, 256, 4, 4): 5.6,
+    Tile(64, 32, 128, 4, 6): 6.0,
+    Tile(64, 64, 128, 4, 5): 7.2,
+}
+BY_COPY_ENGINE = {
+    Tile(64, 64, 128, 4, 6, mapped=True): 6.1,
+    Tile(64, 128, 128, 4, 4, mapped=True): 8.2,
+    Tile(128, 128, 64, 4, 5, mapped=True, persistent=True): 12.0,
+    Tile(128, 256, 64, 8, 3, mapped=True, persistent=True): 23.0,
+}
 # Other GPUs may pick their instruction by the tile's shape, and nothing says that two instructions round alike.
 PORTABLE = Tile(64, 64, 64, 4, 3)
 # In fp32 an element is a chain of fused multiply-adds on any GPU.
@@ -45,6 +52,8 @@ class Gpu(NamedTuple):
 
 @functools.cache
 def gpu_of(device: torch.device) -> Gpu:
+    if device.type != "cuda":  # Triton's interpreter
+        return Gpu(False, 1)
     properties = torch.cuda.get_device_properties(device)
     return Gpu(torch.version.hip is None and properties.major == 9, properties.multi_processor_count)
 
@@ -55,7 +64,8 @@ def choose(gpu: Gpu, dtype: torch.dtype, height: int, width: int) -> Tile:
         return FP32_LARGE if height > 32 and FP32_LARGE.count(height, width) > gpu.processors // 4 else FP32_SMALL
     if not gpu.hopper:
         return PORTABLE
-    return HOPPER[(height > 16) + (height > 512)]
+    paces = BY_THREADS if min(height, width) <= 64 else BY_THREADS | BY_COPY_ENGINE  # descriptors cost host time
+    return min(paces, key=lambda tile: -(-tile.count(height, width) // gpu.processors) * paces[tile])
 
 
 class Operand(NamedTuple):
@@ -100,11 +110,8 @@ def forward(x: Tensor, weight: Tensor, bias: Tensor | None, y: Tensor) -> None:
 
 def launch(gpu: Gpu, tile: Tile, x: Operand, weight: Operand, bias: Tensor | None, y: Tensor, depth: int) -> None:
     height, width = y.shape
-    y_map = None
-    if tile.mapped:
-        plans.refuse()  # a descriptor holds on to its tensor
-        if width % VECTOR == 0:
-            y_map = TensorDescriptor.from_tensor(y, [tile.rows, tile.columns])
+    mapped = tile.mapped and width % VECTOR == 0
+    y_map = TensorDescriptor.from_tensor(y, [tile.rows, tile.columns]) if mapped else None
     tiles = tile.count(height, width)
     kernels.linear(
         (min(tiles, gpu.processors) if tile.persistent else tiles, 1, 1), y, bias, y_map, height, width, depth,

@@ -10,8 +10,9 @@ import isodelta
 from isodelta.integrations import transformers as integration
 from isodelta.integrations.parity import NOT_COVERED, Parity
 
-MODES: dict[str, dict[str, bool]] = {
-    "enable()": {},
+MODES: dict[str, dict[str, bool] | None] = {
+    "transformers": None,
+    "enable": {},
     "exact_linear": {"exact_linear": True},
     "exact_dense": {"exact_dense": True},
 }
@@ -33,17 +34,20 @@ def load(name: str, dtype: str, device: torch.device, text: str | None, length: 
 
 
 def run(model: Any, tokens: torch.Tensor, console: Console) -> bool:
-    """Whether the last and strictest mode is exact."""
+    """Whether the strictest mode that ran is exact."""
     console.print(f"{type(model).__name__}, {model.dtype}, {tokens.shape[1]} tokens")
     console.print(isodelta.fingerprint(tokens.device))
-    results: dict[str, Parity] = {"transformers": isodelta.parity(model, tokens)}
+    results: dict[str, Parity] = {}
+    reasons: dict[str, list[str]] = {}
     for mode, options in MODES.items():
         try:
-            integration.enable(model, **options)
+            if options is not None:
+                integration.enable(model, **options)
+            results[mode] = isodelta.parity(model, tokens)
         except ValueError as error:
-            console.print(f"No {mode}: {error}")
-            break
-        results[mode] = isodelta.parity(model, tokens)
+            reasons.setdefault(str(error), []).append(mode)
+    for reason, modes in reasons.items():
+        console.print(f"Not run: {', '.join(modes)}, since {reason}")
 
     table = Table(box=None, pad_edge=False)
     for title in ("Mode", "Largest gap", "Mean gap", "Outputs that differ", "First to differ"):
@@ -55,4 +59,4 @@ def run(model: Any, tokens: torch.Tensor, console: Console) -> bool:
     console.print(table)
     console.print("The gaps are between the log-probabilities of the training forward and of token-by-token decode.")
     console.print(NOT_COVERED)
-    return result.exact
+    return bool(results) and result.exact

@@ -18,7 +18,7 @@ class Batch(NamedTuple):
     sources: Tensor | None = None  # [B, T]: the token that goes to each place
     places: Tensor | None = None  # its inverse
     cu_seqlens: Tensor | None = None  # if any row holds several sequences
-    # For the cache each row is three sequences: the earlier ones, the last, and the masked tokens. The second has a slot.
+    # The cache sees three sequences in a row: the earlier ones, the last, which alone has a slot, and masked tokens.
     cache_offsets: Tensor | None = None
     cache_slots: Tensor | None = None
 

@@ -22,6 +22,14 @@ def mix_rows(
     return mix(form, *end_to_end, *inputs[4:], offsets, cache, slots)[0].unflatten(0, inputs[0].shape[:2])
 
 
+def _refuse(*arguments: Any, **keywords: Any) -> NoReturn:
+    raise ValueError("the cache was filled while isodelta was enabled; without it the model needs a new one")
+
+
+class _NoStates(dict):
+    __missing__ = _refuse
+
+
 class History(LinearAttentionLayer):
     """Row i of the batch has slot i.
 
@@ -32,6 +40,7 @@ class History(LinearAttentionLayer):
     def __init__(self, form: Form, record_past: bool, length: Tensor | int) -> None:
         super().__init__()
         self.form, self.record_past, self.length = form, record_past, length
+        self.conv_states = self.recurrent_states = _NoStates()
         self.cache: Any = None
         self.slots: Any = None
         self.mark: Any = None
@@ -132,7 +141,4 @@ class History(LinearAttentionLayer):
                 self._run(inputs, batch.arrange(tokens.live & (torch.arange(length).to(self.slots) < count), None))
             count -= length
 
-    def update_conv_state(self, *arguments: Any, **keywords: Any) -> NoReturn:
-        raise ValueError("the cache was filled while isodelta was enabled; without it the model needs a new one")
-
-    update_recurrent_state = update_conv_state
+    update_conv_state = update_recurrent_state = _refuse

@@ -21,7 +21,7 @@ class Settings(NamedTuple):
 
 
 class Decoder(Extended):
-    """Describes the batch once for all layers. They are not given its positions, which may be all that marks packing."""
+    """Describes the batch once for all layers. They do not get its positions, which may alone mark packing."""
 
     def around(
         self,
@@ -40,6 +40,10 @@ class Decoder(Extended):
             positions = None if cached and torch.compiler.is_compiling() else position_ids
             packing = keywords.get("cu_seq_lens_q"), keywords.get("seq_idx")
             keywords["isodelta_batch"] = batch.describe(tokens, mask, positions, *packing)
+            if "full_attention" not in self.config.layer_types:
+                # Nothing reads a mask or positions, and transformers cannot make them from such a model's cache.
+                attention_mask = {"linear_attention": None}
+                position_ids = tokens.new_zeros(tokens.shape[:2], dtype=torch.int64)
         if rest:
             return forward(self, input_ids, attention_mask, position_ids, *rest, **keywords)
         return forward(self, input_ids=input_ids, attention_mask=attention_mask, position_ids=position_ids, **keywords)

@@ -1,0 +1,1 @@
+from rowtools import interpreted, kernel_device  # noqa: F401

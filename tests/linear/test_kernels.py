@@ -1,0 +1,89 @@
+"""What can be shown of the kernel without a GPU, and what only a GPU can show."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from compare import assert_same_bits
+from linear.test_values import inputs
+from rowtools import (
+    SHARED_BYTES,
+    assert_accurate,
+    compiled_names,
+    needs_triton,
+    no_compiling,
+    replayed,
+    run_in_interpreter,
+)
+
+import isodelta
+
+pytestmark = needs_triton
+
+
+def launch(tile, x, weight, bias=None):
+    from isodelta._linear import gpu
+
+    y = x.new_empty(len(x), len(weight))
+    gpu.launch(gpu.Gpu(True, 7), tile, gpu.Operand.of(x), gpu.Operand.of(weight), bias, y, x.shape[1])
+    return y
+
+
+def turned(x):
+    return x.T.contiguous().T
+
+
+def test_in_the_interpreter():
+    """Its products are NumPy's, whose bits depend on the row."""
+    run_in_interpreter(Path(__file__).with_name("test_values.py"), but=["1030", "301", "others", "strides", "expanded"])
+
+
+@pytest.mark.parametrize("target", SHARED_BYTES)
+def test_compiles(target):
+    from isodelta._linear import gpu
+
+    def calls():
+        x, weight, bias, _ = inputs("cpu", torch.bfloat16, 64, 64, 64)
+        for tile in gpu.BY_THREADS | gpu.BY_COPY_ENGINE if target == "sm_90" else [gpu.PORTABLE]:
+            launch(tile, x, weight, bias)
+        if target == "sm_90":
+            launch(tile, turned(x), turned(weight))
+            launch(gpu.FP32_SMALL, x.float(), weight.float())
+        if target == "gfx942":
+            launch(gpu.FP32_LARGE, x.float(), weight.float())
+
+    assert compiled_names(target, calls) == {"_linear"}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("layout", ["forward", "input gradient", "weight gradient"])
+def test_every_tile_gives_the_same_bits(layout):
+    from isodelta._linear import gpu
+
+    if not gpu.gpu_of(torch.device("cuda", 0)).hopper:
+        pytest.skip("only Hopper has several tiles")
+    x, weight, bias, _ = inputs("cuda", torch.bfloat16, 1100, 1000, 528 if layout == "forward" else 533)
+    x, weight = turned(x) if layout == "weight gradient" else x, weight if layout == "forward" else turned(weight)
+    first, *others = (launch(tile, x, weight, bias) for tile in gpu.BY_THREADS | gpu.BY_COPY_ENGINE)
+    assert_accurate([first], [torch.addmm(bias.double(), x.double(), weight.double().T)])
+    for y in others:
+        assert_same_bits(y, first)
+
+
+@pytest.mark.gpu
+def test_graph_replay_and_no_new_compiles():
+    x, weight, _, _ = inputs("cuda", torch.bfloat16, 9000, 64, 2048)
+    isodelta.linear(x[:3], weight)
+    with no_compiling():
+        for rows in (1, 16, 17, 64, 100, 256, 700, 9000):
+            y = replayed(lambda rows=rows: isodelta.linear(x[:rows], weight), x.normal_)
+            for sign in (1, -1, -1, 1):  # equal calls on other memory
+                assert_same_bits(isodelta.linear(sign * x[:rows], sign * weight), y)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("width", [16, 128])
+def test_more_than_2_to_the_31_elements(width):
+    x = torch.randn(2**20 + 5, 2048, dtype=torch.bfloat16, device="cuda")
+    weight = torch.randn(width, 2048, dtype=torch.bfloat16, device="cuda")
+    assert_same_bits(isodelta.linear(x, weight)[-3:], isodelta.linear(x[-3:].clone(), weight))
