@@ -44,6 +44,9 @@ class Call:
     Faults in values reach only the GPU paths. A sequence with a slot past its pool's end gets NaN rows and writes no
     state. The first sequence whose offsets are negative, fall or pass T ends the batch: all rows after the last good
     sequence are NaN, and so are the other sequences' rows of a `final` without slots. A pool stays as it was.
+
+    Two things are for the portable path alone. States may be [slots, H, HV / H, K, V]. And with `spans`, a contiguous
+    [N, 2], sequence n is only its rows from `spans[n, 0]` to before `spans[n, 1]`. Its others are left alone.
     """
 
     q: Tensor  # [B, T, H, K]
@@ -62,7 +65,7 @@ class Call:
     final_slots: Tensor | None = None
     checkpoints: Tensor | None = None
     checkpoint_rows: Tensor | None = None
-    used: Tensor | None = None  # portable path only: sequence n ends after this many of its rows, and leaves the rest
+    spans: Tensor | None = None
 
     @property
     def per_channel(self) -> bool:

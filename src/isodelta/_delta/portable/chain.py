@@ -138,14 +138,17 @@ def chain(
     last_window: tl.int32,
     initial_slot: tl.int64,
     initial_head: tl.int64,
+    initial_member: tl.int64,
     initial_key: tl.tensor,
     initial_value: tl.tensor,
     final_slot: tl.int64,
     final_head: tl.int64,
+    final_member: tl.int64,
     final_key: tl.tensor,
     final_value: tl.tensor,
     checkpoint_slot: tl.int64,
     checkpoint_head: tl.int64,
+    checkpoint_member: tl.int64,
     checkpoint_key: tl.tensor,
     checkpoint_value: tl.tensor,
     K: tl.constexpr,
@@ -191,12 +194,12 @@ def chain(
 
     state = states.constant(filler, K, BLOCK_V)
     if initial is not None:
-        at = initial + source * initial_slot + head * initial_head
+        at = initial + source * initial_slot + head // group * initial_head + head % group * initial_member
         state = states.load(at, (initial_key, initial_value), computed & (window == opens), value, state, K, V)
     at = carry + (window % 2 * v_heads + head) * (K * V)
     state = states.load(at, (1, K), computed & (window > opens), value, state, K, V)
     if checkpoints is not None:
-        checkpoints += head * checkpoint_head
+        checkpoints += head // group * checkpoint_head + head % group * checkpoint_member
         layout = (checkpoint_count, checkpoint_slot, checkpoint_key, checkpoint_value)
         entries += (first // TILE + n) * entry_stride
 
@@ -223,5 +226,5 @@ def chain(
         whole = computed & (window == closes) & (size % TILE == 0)
         _checkpoint(checkpoints, layout, entries + tile_count * entry_stride, whole, value, state, K, V)
     if final is not None:
-        at = final + target * final_slot + head * final_head
+        at = final + target * final_slot + head // group * final_head + head % group * final_member
         states.store(at, (final_key, final_value), (target >= 0) & (window == closes), value, state, K, V)

@@ -47,7 +47,7 @@ def forward(call: Call) -> None:
 
     strides = [stride for x in rows for stride in row_strides(x)]
     pools = (call.initial, call.final, call.checkpoints)
-    pool_strides = [stride for x in pools for stride in ((0, 0, 0, 0) if x is None else x.stride())]
+    pool_strides = [stride for x in pools for stride in _pool_strides(x, v_heads // heads)]
     gpu, inputs = config.gpu_of(q.device), gate_inputs(call)
     blocks = config.chain(gpu, q.dtype, key_dim, value_dim, call.per_channel, call.sequences * v_heads)
     for window in range(windows):
@@ -120,10 +120,10 @@ def make_plan(call: Call) -> tuple[Tensor, Tensor]:
     tile_count = batch * length // TILE + count
     sequence_table = call.q.new_empty((count + 2, plan.SEQUENCE_FIELDS.value), dtype=torch.int64)
     tile_table = sequence_table.new_empty((tile_count, plan.TILE_FIELDS.value))
-    indices = (call.cu_seqlens, call.initial_slots, call.final_slots, call.used)
+    indices = (call.cu_seqlens, call.initial_slots, call.final_slots)
     _plan(
         ((tile_count + 1) // plan.BLOCK.value + 1, 1, 1),
-        *(sequence_table, tile_table, *indices, *map(first_stride, indices)),
+        *(sequence_table, tile_table, *indices, call.spans, *map(first_stride, indices)),
         *(_rows(call.initial), _rows(call.final), count, length, tile_count),
     )
     return sequence_table, tile_table
@@ -163,6 +163,14 @@ def row_strides(x: Tensor) -> tuple[int, int, int]:
 
 def first_stride(x: Tensor | None) -> int:
     return 0 if x is None else x.stride(0)
+
+
+def _pool_strides(pool: Tensor | None, group: int) -> tuple[int, ...]:
+    """Of slots, key heads, their value heads, keys and values."""
+    if pool is None:
+        return 0, 0, 0, 0, 0
+    slot, *rest = pool.stride()
+    return (slot, *rest) if pool.ndim == 5 else (slot, group * rest[0], *rest)
 
 
 def _rows(pool: Tensor | None) -> int:

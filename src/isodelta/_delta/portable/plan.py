@@ -23,6 +23,13 @@ def _entry(table: tl.tensor | None, stride: int, i: tl.tensor, mask: tl.tensor, 
 
 
 @triton.jit
+def _narrow(spans: tl.tensor | None, i: tl.tensor, mask: tl.tensor, start: tl.tensor, end: tl.tensor) -> tl.tuple:
+    if spans is not None:
+        start, end = start + tl.load(spans + 2 * i, mask, 0), start + tl.load(spans + 2 * i + 1, mask, 0)
+    return start, end
+
+
+@triton.jit
 def count_good(offsets: tl.tensor, stride: int, count: int, length: int) -> tl.tensor:
     """The sequences before the first whose offsets are negative, fall or pass the end."""
     good = tl.zeros([BLOCK], tl.int64) + count
@@ -34,18 +41,17 @@ def count_good(offsets: tl.tensor, stride: int, count: int, length: int) -> tl.t
     return tl.min(good, 0)
 
 
-@triton.jit(do_not_specialize=range(15))
+@triton.jit(do_not_specialize=range(14))
 def plan(
     sequences: tl.tensor,
     tiles: tl.tensor,
     offsets: tl.tensor | None,
     sources: tl.tensor | None,
     targets: tl.tensor | None,
-    used: tl.tensor | None,
+    spans: tl.tensor | None,
     offset_stride: tl.int64,
     source_stride: tl.int64,
     target_stride: tl.int64,
-    used_stride: tl.int64,
     source_count: tl.int64,
     target_count: tl.int64,
     count: tl.int64,
@@ -63,7 +69,7 @@ def plan(
     # Positions count tokens in the flattened batch.
     start = _entry(offsets, offset_stride, i, live, i * length)
     end = _entry(offsets, offset_stride, i + 1, live, start + length)
-    end = start + _entry(used, used_stride, i, live, end - start)
+    start, end = _narrow(spans, i, live, start, end)
     source = _entry(sources, source_stride, i, live, i)
     target = _entry(targets, target_stride, i, live, i)
     task = tl.where(source < 0, FILL_ZERO, COMPUTE)
@@ -74,7 +80,7 @@ def plan(
         target = tl.where(~live & (i < count), i, target)
     row = tl.where(live, i, 0)
     if offsets is None:
-        start, end = zero, tl.where(live, length, zero)
+        start, end = tl.where(live, start - i * length, zero), tl.where(live, end - i * length, zero)
     else:
         row = zero
         lead = tl.load(offsets, good > 0, 0).to(tl.int64)
@@ -90,12 +96,13 @@ def plan(
     owner, span = zero, good
     while span > 1:
         middle = owner + span // 2
-        begins = _entry(offsets, offset_stride, middle, middle < good, middle * length) // TILE + middle
-        owner = tl.where(begins <= i, middle, owner)
+        start = _entry(offsets, offset_stride, middle, middle < good, middle * length)
+        start, _ = _narrow(spans, middle, middle < good, start, start)
+        owner = tl.where(start // TILE + middle <= i, middle, owner)
         span -= span // 2
     start = _entry(offsets, offset_stride, owner, owner < good, owner * length)
     end = _entry(offsets, offset_stride, owner + 1, owner < good, start + length)
-    end = start + _entry(used, used_stride, owner, owner < good, end - start)
+    start, end = _narrow(spans, owner, owner < good, start, end)
     first = start + (i - start // TILE - owner) * TILE
     tokens = tl.where(first < start, 0, tl.maximum(0, tl.minimum(end - first, TILE)))
     if offsets is not None:
