@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 from compare import assert_same_bits
-from compat.inputs import Model, assert_all_same, assert_near, assert_others_unchanged, oracle
+from compat.inputs import Model, assert_all_same, assert_near, assert_others_unchanged, oracle, ours
 
 import isodelta
 from isodelta.compat import fla, flashinfer, sglang, trtllm, vllm
@@ -272,32 +272,60 @@ def test_gate_options(model):
     assert_near(pool, oracle(x._replace(g=g, beta=x.beta.double().sigmoid().to(model.dtype)), start)[1])
 
 
-def per_channel_oracle(x, g, beta, state):
-    """Decays the state by hand, and takes each write from the oracle."""
-    rows = []
-    for t in range(g.shape[1]):
-        token = x._replace(g=torch.zeros_like(beta), beta=beta).map(lambda part, t=t: part[:, t : t + 1])
-        row, state = oracle(token, state * g[:, t, :, None].exp())
-        rows.append(row)
-    return torch.cat(rows, 1), state
+def kda_inputs(model, length, batch):
+    """Channels alternate between almost no decay and far more than fp32 can hold."""
+    x = model.logits(length, batch)
+    model.dt_bias = model.randn(model.v_heads * model.key_dim)
+    model.dt_bias[::2] += 1000
+    return x._replace(g=model.randn(*x.g.shape, model.key_dim, dtype=model.dtype))
 
 
-def test_a_decay_for_each_key_channel(model):
-    x, start = model.logits(3, batch=2), model.states(2)
-    a, bias = model.randn(2, 3, model.v_heads, model.key_dim), model.randn(model.v_heads, model.key_dim)
-    g = -model.A_log.exp()[:, None] * torch.nn.functional.softplus(a.double() + bias)
-    expected, states = per_channel_oracle(x, g, x.beta.double().sigmoid(), start)
+def kda_oracle(*arguments, **options):
+    return ours(*arguments, rule=isodelta.reference.kimi_delta_attention, **options)
 
-    options = {"initial_state": start, "state_v_first": True, "use_qk_l2norm_in_kernel": True}
-    o, final = fla.fused_recurrent_gated_delta_rule(
-        *x[:3], None, g.float(), beta=x.beta, use_beta_sigmoid_in_kernel=True, output_final_state=True, **options
+
+@pytest.mark.parametrize("bound", [None, -5.0])
+def test_kda_in_every_library(model, bound):
+    x, start, offsets = kda_inputs(model, 5, 1), model.states(3), model.offsets([3, 2])
+    slots, gates = model.indices([2, 1]), isodelta.Gates(model.A_log, model.dt_bias, lower_bound=bound)
+    expected, states = kda_oracle(x, start[slots], offsets, gates=gates)
+
+    options = {"use_qk_l2norm_in_kernel": True, "use_gate_in_kernel": True, "use_beta_sigmoid_in_kernel": True}
+    options |= {"lower_bound": bound, "cu_seqlens": offsets}
+    o, final = fla.fused_recurrent_kda(
+        *x, model.A_log, model.dt_bias, None, start[slots].mT.contiguous(), True, **options
     )
     assert_near(o, expected)
-    assert_near(final, states)
+    assert_near(final.mT, states)
 
-    model.A_log, model.dt_bias = model.A_log.view(1, 1, -1, 1), bias.flatten()
-    assert_near(update(model, x._replace(g=a.flatten(2)), start, None, is_kda=True), expected)
-    assert_near(start, states)
+    model.A_log, x, pool = model.A_log.view(1, 1, -1, 1), x._replace(g=x.g.flatten(2)), start.clone()
+    served = update(model, x, pool, slots, cu_seqlens=offsets, is_kda=True, lower_bound=bound)
+    assert_all_same((served, pool[slots]), (o, final.mT.contiguous()))
+    if bound is None:
+        assert_all_same(vllm_update(model, x, start, slots, cu_seqlens=offsets, is_kda=True), (o, pool))
+
+
+def test_kda_decodes_as_it_verifies(model):
+    x, pool, buffer = kda_inputs(model, 3, 2), model.states(2), model.states(2, 3)
+    o = update(model, x, pool, None, is_kda=True, disable_state_update=True, intermediate_states_buffer=buffer)
+    for t in range(3):
+        token = update(model, x.map(lambda part, t=t: part[:, t : t + 1]), pool, None, is_kda=True)
+        assert_all_same((token[:, 0], pool), (o[:, t], buffer[:, t]))
+
+
+def test_flas_other_gates_for_each_channel(model):
+    x, start = model.tokens(3, batch=2), model.states(2)
+    raw = model.randn(*x.g.shape, model.key_dim)
+    x = x._replace(g=-torch.nn.functional.softplus(raw))
+    options = {"initial_state": start, "output_final_state": True, "state_v_first": True}
+    options |= {"use_qk_l2norm_in_kernel": True}
+    for results in (
+        fla.fused_recurrent_gated_delta_rule(*x[:3], None, x.g, beta=x.beta, **options),
+        fla.fused_recurrent_kda(*x, lower_bound=-5.0, **options),
+        fla.fused_recurrent_kda(*x._replace(g=raw), use_gate_in_kernel=True, **options),
+    ):
+        for actual, expected in zip(results, kda_oracle(x, start), strict=True):
+            assert_near(actual, expected)
 
 
 def test_fla_recurrent(model):

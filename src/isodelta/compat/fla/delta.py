@@ -119,6 +119,41 @@ def fused_recurrent_gated_delta_rule(
     v_first = layout(state_v_first, transpose_state_layout)
     options = (scale, use_qk_l2norm_in_kernel, cu_seqlens)
     batch = Batch(q, k, v, g, beta, gates, *options, v_first=v_first, per_channel=gk is not None)
+    return _recur(batch, initial_state, output_final_state)
+
+
+@plans.planned
+def fused_recurrent_kda(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_gate_in_kernel: bool = False,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+    lower_bound: float | None = None,
+    state_v_first: bool = False,
+    cu_seqlens: Tensor | None = None,
+    *,
+    transpose_state_layout: bool | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """KDA one token after another, without a backward."""
+    fused = use_gate_in_kernel, use_beta_sigmoid_in_kernel
+    gates = kda_gate_form(v, *fused, A_log, dt_bias, lower_bound, allow_neg_eigval)
+    v_first = layout(state_v_first, transpose_state_layout)
+    options = (scale, use_qk_l2norm_in_kernel, cu_seqlens)
+    batch = Batch(q, k, v, g, beta, gates, *options, v_first=v_first, per_channel=True)
+    return _recur(batch, initial_state, output_final_state)
+
+
+def _recur(batch: Batch, initial_state: Tensor | None, output_final_state: bool) -> tuple[Tensor, Tensor | None]:
     o, final = batch.output("o", None), _options.fresh_final(batch, initial_state, output_final_state)
     batch.recur(o, initial_state, final)
     return batch.guarded(o), final
@@ -131,6 +166,20 @@ def gate_form(fused: bool, A_log: Tensor | None, dt_bias: Tensor | None, sigmoid
     if doubled and not sigmoid:
         raise ValueError("allow_neg_eigval doubles the sigmoid of beta, so it needs use_beta_sigmoid_in_kernel=True")
     return GateForm(A_log, dt_bias, beta_scale=(2.0 if doubled else 1.0) if sigmoid else None)
+
+
+def kda_gate_form(
+    v: Tensor, fused: bool, sigmoid: bool, A_log: Tensor | None, dt_bias: Tensor | None, bound: float | None,
+    doubled: bool,
+) -> GateForm:  # fmt: skip
+    """Here no `A_log` means zeros. Models pass their lower bound even where they have applied it themselves."""
+    if fused and A_log is None:
+        checks.tensor("v", v, FLOATS)
+        checks.rank("v", v, "B, T, HV, V")
+        A_log = v.new_zeros(v.shape[2], dtype=torch.float32)
+    gates = gate_form(fused, A_log, dt_bias, sigmoid, doubled)
+    gates.lower_bound = bound if fused else None
+    return gates
 
 
 def layout(state_v_first: bool, old_name: bool | None) -> bool:
