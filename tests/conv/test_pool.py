@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from compare import assert_same_bits
 from conv.cases import Case
 from rowtools import HALF, assert_all_same, randn
@@ -131,3 +132,12 @@ def test_in_place_never_races(batch, tokens):
         state = case.state.clone()
         wrong += (on_pool(case, Pool(state)) != expected_y).any() | (state != expected_state).any()
     assert wrong == 0
+
+
+def test_decoding_over_a_slice_of_a_projection(device):
+    case = Case.make(device, HALF, 1, 24, batch=3)
+    expected = convolve(case.x, case.weight, case.bias, "silu", None, Pool(states := case.state.clone()))
+    wide = F.pad(case.x, (8, 16), value=torch.nan)
+    x = wide[..., 8:32]
+    assert convolve(x, case.weight, case.bias, "silu", None, Pool(case.state), x) is x
+    assert_all_same([wide, case.state], [F.pad(expected, (8, 16), value=torch.nan), states])

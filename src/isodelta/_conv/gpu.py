@@ -45,12 +45,12 @@ def plan_for(channels: int, width: int, silu: bool, unit: int, dtype: torch.dtyp
     return Plan(channels, width, rows.power_of_two(width), silu, unit, block, blocks, warps, tile, group)
 
 
-def _prepare(call: Call, *others: Tensor) -> tuple[Plan, int, list[Any], tuple[Any, ...]]:
+def _prepare(call: Call, *others: Tensor, backward: bool = False) -> tuple[Plan, int, list[Any], tuple[Any, ...]]:
     """The plan, the number of tiles, and the arguments for the inputs and filter, and for the sequences."""
     x, weight, bias, cu_seqlens, sequences = call.x, call.weight, call.bias, call.cu_seqlens, call.sequences
     _, tokens, channels = shape = x.shape
     _, unit, inputs = rows.locate(shape, *others, x)
-    plan = plan_for(channels, weight.shape[1], call.silu, unit, x.dtype, bool(others))
+    plan = plan_for(channels, weight.shape[1], call.silu, unit, x.dtype, backward)
     inputs += (weight.contiguous(), None if bias is None else bias.contiguous())
     if cu_seqlens is None:
         return plan, sequences * (-(-tokens // plan.tile) or 1), inputs, (None, 0, sequences, tokens)
@@ -69,11 +69,11 @@ def forward(call: Call, initial: Tensor | None, y: Tensor, final: Tensor | None)
 
 
 def forward_on_pool(call: Call, pool: Pool, y: Tensor) -> None:
-    plan, tiles, inputs, packing = _prepare(call)
+    plan, tiles, inputs, packing = _prepare(call, y)
     slots, _, columns = pool.states.shape
     tree = [None if x is None else x.contiguous() for x in (pool.children, pool.siblings, pool.parents)]
     kernels.forward_on_pool(
-        (tiles * plan.blocks, 1, 1), *inputs, y, *packing, *_strided(pool.states, 3), slots, columns,
+        (tiles * plan.blocks, 1, 1), *inputs, *packing, *_strided(pool.states, 3), slots, columns,
         *_strided(pool.slots, 1), pool.null_slot, *_strided(pool.has_state, 1), *_strided(pool.accepted, 1),
         *_strided(pool.windows, 4), 0 if pool.windows is None else pool.windows.shape[0],
         *_strided(pool.window_slots, 1), *tree, plan, num_warps=plan.warps,
@@ -86,7 +86,7 @@ def backward(
     call: Call, initial: Tensor | None, dy: Tensor, dfinal: Tensor | None, dx: Tensor, dinitial: Tensor | None
 ) -> Tensor:
     """Returns [W + 1, D] in fp32: the gradients of the taps and, last, of the bias."""
-    plan, tiles, inputs, packing = _prepare(call, dy)
+    plan, tiles, inputs, packing = _prepare(call, dy, backward=True)
     shares = dx.new_empty((tiles, plan.width + 1, plan.channels), dtype=torch.float32)
     if dinitial is not None and call.cu_seqlens is not None:
         dinitial.fill_(torch.nan)  # stays where the offsets are at fault

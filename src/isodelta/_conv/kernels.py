@@ -12,7 +12,8 @@ from isodelta._core.launch import Launcher
 
 _jit = triton.jit(
     do_not_specialize=(
-        *("x_step", "x_gap", "dy_step", "dy_gap", "cu_stride", "sequences", "tokens", "state_slot", "state_step"),
+        *("x_step", "x_gap", "y_step", "y_gap", "dy_step", "dy_gap"),
+        *("cu_stride", "sequences", "tokens", "state_slot", "state_step"),
         *("slots_stride", "has_state_stride", "accepted_stride", "pool_slots", "pool_columns", "null_slot"),
         *("windows_slot", "windows_token", "windows_step", "window_slots_stride", "window_rows"),
     ),
@@ -99,7 +100,8 @@ def _ancestry(
 @Launcher
 @_jit
 def forward_on_pool(
-    x: tl.tensor, x_step: tl.int64, x_gap: tl.int64, weight: tl.tensor, bias: tl.tensor | None, y: tl.tensor,
+    y: tl.tensor, y_step: tl.int64, y_gap: tl.int64, x: tl.tensor, x_step: tl.int64, x_gap: tl.int64,
+    weight: tl.tensor, bias: tl.tensor | None,
     cu_seqlens: tl.tensor | None, cu_stride: tl.int64, sequences: tl.int64, tokens: tl.int64,
     pool: tl.tensor, state_slot: tl.int64, state_channel: tl.int64, state_step: tl.int64,
     pool_slots: tl.int64, pool_columns: tl.int64,
@@ -109,7 +111,10 @@ def forward_on_pool(
     windows_step: tl.int64, window_rows: tl.int64, window_slots: tl.tensor | None, window_slots_stride: tl.int64,
     children: tl.tensor | None, siblings: tl.tensor | None, parents: tl.tensor | None, PLAN: tl.constexpr,
 ) -> None:  # fmt: skip
-    """See `call.Pool`. A sequence's first tile is the only one to read its slot, so that one also writes it."""
+    """See `call.Pool`. A sequence's first tile is the only one to read its slot, so that one also writes it.
+
+    y is contiguous, unless the sequences have one token each. Then it may be x.
+    """
     tile, channel, inside = stages.channels(PLAN)
     sequence, batch, start, length, first, fault = stages.find(tile, cu_seqlens, cu_stride, sequences, tokens, PLAN)
     live = (sequence >= 0) & (sequence < sequences) & ~fault & (first < length)
@@ -138,9 +143,11 @@ def forward_on_pool(
     if first == 0:
         tl.debug_barrier()  # the thread that overwrites a value need not be the one that read it
         stages.keep_history(pool, state_step, kept, history, length, wanted)
+        stages.keep_inputs(pool, state_step, kept, x, step, length, wanted)
+        tl.debug_barrier()
 
     last = tl.minimum(first + PLAN.tile, length)
-    y += start * PLAN.channels + channel
+    y += (start * y_step + batch * y_gap) * PLAN.unit + channel
     base += stages.filler(fault)
     if children is None:
         stages.walk(x, step, y, first, last, history, taps, base, wanted, inside, PLAN)
@@ -160,7 +167,6 @@ def forward_on_pool(
                 target = windows + row * windows_slot + token * windows_token + channel.to(tl.int64) * windows_channel
                 for i in tl.static_range(PLAN.width - 1):
                     tl.store(target + i * windows_step, window[i + 1], wanted & (row >= 0))
-    stages.keep_inputs(pool, state_step, kept, x, step, tl.where(first == 0, length, 0), wanted)
 
 
 @triton.jit

@@ -5,7 +5,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from isodelta._conv import api, ops
+from isodelta._conv import api, cpu, ops
 from isodelta._conv.call import Call, Pool
 from isodelta._core import checks, library, rows
 from isodelta._core.checks import FLOATS, INDICES
@@ -14,17 +14,20 @@ _TREE = ("retrieve_next_token", "retrieve_next_sibling", "retrieve_parent_token"
 
 
 def convolve(
-    x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None, cu_seqlens: Tensor | None, pool: Pool
-) -> Tensor:
-    """y for x [B, T, D], updating `pool`."""
+    x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None, cu_seqlens: Tensor | None, pool: Pool,
+    out: Tensor | None = None,
+) -> Tensor:  # fmt: skip
+    """y for x [B, T, D], updating `pool`. `out` is like x, and may be x."""
     _check_forms(x, weight, api.check_inputs(x, weight, bias, cu_seqlens), pool)
     silu = api.is_silu(activation)
     fields = pool.states, pool.slots, pool.has_state, pool.accepted, pool.windows, pool.window_slots
     tree = pool.children, pool.siblings, pool.parents
-    if not library.needs_dispatch(x, weight, bias, cu_seqlens, *fields, *tree):
-        return _run(Call(x, weight, bias, silu, cu_seqlens), pool)
     with torch.no_grad():
-        return _operator(x, weight, bias, silu, cu_seqlens, fields[0], fields[1], pool.null_slot, *fields[2:], *tree)
+        if library.needs_dispatch(x, weight, bias, cu_seqlens, out, *fields, *tree):
+            y = _operator(x, weight, bias, silu, cu_seqlens, fields[0], fields[1], pool.null_slot, *fields[2:], *tree)
+        else:
+            y = _run(Call(x, weight, bias, silu, cu_seqlens), pool, out)
+        return y if out is None or y is out else out.copy_(y)
 
 
 def _check_forms(x: Tensor, weight: Tensor, sequences: int, pool: Pool) -> None:
@@ -83,12 +86,14 @@ def _check_values(call: Call, pool: Pool) -> None:
                     )
 
 
-def _run(call: Call, pool: Pool) -> Tensor:
-    x = call.x
+def _run(call: Call, pool: Pool, out: Tensor | None = None) -> Tensor:
+    """The kernel can decode straight into `out`. With more tokens, one tile would overwrite the next one's history."""
+    x, path = call.x, ops.path(call.x.is_cuda)
     if checks.values_wanted(x):
         _check_values(call, pool)
-    y = rows.fresh(x)
-    ops.path(x.is_cuda).forward_on_pool(call, pool, y)
+    decodes = path is not cpu and x.shape[1] == 1 and pool.windows is None
+    y = out if out is not None and decodes and out.stride(2) == 1 else rows.fresh(x)
+    path.forward_on_pool(call, pool, y)
     return y
 
 

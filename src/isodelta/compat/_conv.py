@@ -25,17 +25,20 @@ def packed(
 
 
 def step(
-    x: Tensor, weight: Tensor, bias: Tensor | None, activation: bool | str | None, offsets: Tensor | None, pool: Pool
-) -> Tensor:
-    """y for x [B, D] or [B, D, T], or with offsets [T, D]."""
+    x: Tensor, weight: Tensor, bias: Tensor | None, activation: bool | str | None, offsets: Tensor | None, pool: Pool,
+    out: Tensor | None = None,
+) -> Tensor:  # fmt: skip
+    """y for x [B, D] or [B, D, T], or with offsets [T, D]. `out` is like x."""
     checks.tensor("x", x, checks.FLOATS)
-    if offsets is not None:
-        checks.rank("x", x, "T, D")
-        return convolve(x[None], weight, bias, _named(activation), offsets, pool)[0]
-    if x.ndim == 2:
-        return convolve(x.unsqueeze(1), weight, bias, _named(activation), None, pool).squeeze(1)
-    checks.rank("x", x, "B, D, T")
-    return convolve(x.mT, weight, bias, _named(activation), None, pool).mT
+    if offsets is not None or x.ndim != 2:
+        checks.rank("x", x, "B, D, T" if offsets is None else "T, D")
+    axis = 1 if offsets is None else 0
+
+    def arranged(rows: Tensor) -> Tensor:
+        return rows.mT if rows.ndim == 3 else rows.unsqueeze(axis)
+
+    y = convolve(arranged(x), weight, bias, _named(activation), offsets, pool, None if out is None else arranged(out))
+    return y.mT if x.ndim == 3 else y.squeeze(axis)
 
 
 def null_slot(**markers: int | None) -> int:

@@ -54,4 +54,5 @@ def causal_conv1d_update(
         raise ValueError(f"{name} has strides {list(out.stride())}; it is written, so its elements must not overlap")
     pool = Pool(conv_state, conv_state_indices, _conv.null_slot(null_block_id=null_block_id), None, num_accepted_tokens)
     with torch.no_grad():
-        return out.copy_(_conv.step(x, weight, bias, activation, query_start_loc, pool))
+        _conv.step(x, weight, bias, activation, query_start_loc, pool, out)
+    return out
