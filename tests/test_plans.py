@@ -6,6 +6,7 @@ import threading
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from isodelta._core import plans
 
@@ -87,6 +88,27 @@ def test_any_other_call_runs_as_written(planned, change):
         call(x, y, 1)
     assert call.runs == 2
     call(*change(x, y))
+    assert call.runs == 3
+
+
+@pytest.mark.parametrize(
+    "under",
+    [
+        lambda call, x: make_fx(lambda x: call(x))(x),
+        lambda call, x: torch.func.vmap(lambda y: (call(x), y)[1])(x),
+        lambda call, x: torch.jit.trace(call, x, check_trace=False),
+        lambda call, x: torch.no_grad()(call)(x),
+        lambda call, x: torch.autocast("cpu")(call)(x),
+    ],
+)
+@pytest.mark.filterwarnings("ignore")
+def test_a_mode_sees_the_call_as_written(planned, under):
+    plain, x = [True], torch.randn(4)
+    call = planned(lambda x: launch(torch.empty(4), x) if plain else x + 1)
+    for _ in range(3):
+        call(x)
+    plain.clear()
+    under(call, x)
     assert call.runs == 3
 
 
