@@ -10,6 +10,8 @@ from compare import assert_same_bits, relative_error
 from delta.cases import Kind, Tokens, assert_same_results, exact_rule, needs_memory, offsets_of, run
 
 import isodelta
+from isodelta._delta.call import Call, GateForm
+from isodelta._delta.grads import Grads, through_gates
 
 NAMES = (*Tokens._fields, "state", "A_log", "dt_bias")
 TOLERANCE = {torch.bfloat16: 0.006, torch.float16: 0.001, torch.float32: 1e-5}
@@ -276,3 +278,25 @@ def test_cuda_graph(gpu_kind):
     offsets.copy_(gpu_kind.indices([0, 1, 65, 200]))
     graph.replay()
     assert_same_results(results, gradients(*arguments))
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_the_gpu_takes_the_cpus_way_through_the_gates(gpu_kind, seed):
+    from isodelta._delta.portable import logits
+
+    draw, dtype = random.Random(seed), (torch.float32, torch.float16)[seed % 2]
+    x = gpu_kind.tokens(draw.choice([0, 45, 70]) if seed else 90, 1, draw.choice([3, 35]), batch=2)
+    with gpu_kind.device:
+        shape = (*x.g.shape, x.k.shape[3]) if seed == 4 else x.g.shape
+        g, beta = torch.randn(*shape, 2, dtype=dtype)[..., 0], torch.randn(x.beta.shape, dtype=dtype)
+        forms = [
+            GateForm(torch.randn(shape[2], 2)[:, 0], torch.randn(shape[2:]), None, 2.0),
+            GateForm(torch.randn(shape[2]).half(), None, -5.0, None),
+            GateForm(beta_scale=1.0),
+            GateForm(),
+        ]
+        results = Grads(*x[:3], torch.randn(shape), torch.randn(beta.shape), None)
+    g[:, :5], beta[:, :5], results.g[:, :5], results.beta[:, :5] = torch.nan, torch.nan, 0, 0
+    call = Call(*x[:3], g, beta, x.v, 1.0, True, forms[seed % 4])
+    expected = through_gates(call, results)
+    torch.testing.assert_close(logits.through_gates(call, results), expected, rtol=2e-3, atol=1e-3)

@@ -21,11 +21,11 @@ def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Ca
     return getattr(torch.ops.isodelta, name).default
 
 
-def needs_dispatch(*tensors: Tensor | None) -> bool:
+def needs_dispatch(*tensors: Tensor | None, autograd: bool = True) -> bool:
     """Whether autograd, a tracer or a tensor subclass must see this call. The dispatcher costs several microseconds."""
     if plans.is_watched():
         return True
-    grad = torch.is_grad_enabled()
+    grad = autograd and torch.is_grad_enabled()
     for x in tensors:
         if x is not None and (type(x) not in (Tensor, torch.nn.Parameter) or (grad and x.requires_grad) or x.is_meta):
             return True

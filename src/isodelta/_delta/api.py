@@ -138,7 +138,9 @@ def apply(*arguments: Any, **options: Any) -> tuple[Tensor, Tensor | None]:
 
 
 def launch(call: Arguments) -> tuple[Tensor, Tensor]:
-    return (ops.forward_op if library.needs_dispatch(*call[:9]) else ops.forward)(*call)
+    if not library.needs_dispatch(*call[:9]):
+        return ops.forward(*call)
+    return (ops.forward_op if library.needs_dispatch(*call[:9], autograd=False) else ops.Eager.apply)(*call)
 
 
 def check(

@@ -8,10 +8,10 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from isodelta._core import checks, library
+from isodelta._core import checks, library, plans
 from isodelta._delta import split, validate
 from isodelta._delta.call import Call, GateForm
-from isodelta._delta.grads import Grads, through_gates
+from isodelta._delta.grads import Grads
 
 Path = Literal["cpu", "portable", "hopper"]
 
@@ -121,12 +121,18 @@ def _backward_of(on_gpu: bool) -> Callable[[Call, Grads], None]:
     return importlib.import_module(f"isodelta._delta.{'portable.backward' if on_gpu else 'cpu_backward'}").backward
 
 
+@functools.cache
+def _through_gates(on_gpu: bool) -> Callable[[Call, Grads], tuple[Tensor | None, ...]]:
+    return importlib.import_module(f"isodelta._delta.{'portable.logits' if on_gpu else 'grads'}").through_gates
+
+
 def _like(*tensors: Tensor | None) -> list[Tensor]:
     """Contiguous gradients. That of an absent tensor is empty."""
     assert tensors[0] is not None
     return [tensors[0].new_empty(0) if x is None else x.new_empty(x.shape) for x in tensors]
 
 
+@plans.planned
 def backward(
     q: Tensor,
     k: Tensor,
@@ -145,7 +151,7 @@ def backward(
     d_out: Tensor,
     d_final: Tensor | None,
     segment: int = 0,
-) -> list[Tensor]:
+) -> tuple[Tensor | None, ...]:
     """The gradients of q, k, v, g, beta, initial, A_log and dt_bias."""
     first, last = (x.mT if v_first and x is not None else x for x in (initial, d_final))
     gates = GateForm(A_log, dt_bias, lower_bound, beta_scale)
@@ -157,13 +163,13 @@ def backward(
     split.backward(call, grads, segment, routines_of(path_of(call)))
     if initial is not None and d_first is not None:
         d_first = (d_first.mT if v_first else d_first).to(initial.dtype).contiguous()
-    d_g, d_beta, *d_parameters = through_gates(call, grads)
-    return [q.new_empty(0) if x is None else x for x in (d_q, d_k, d_v, d_g, d_beta, d_first, *d_parameters)]
+    d_g, d_beta, *d_parameters = _through_gates(path_of(call) != "cpu")(call, grads)
+    return d_q, d_k, d_v, d_g, d_beta, d_first, *d_parameters
 
 
 backward_op = library.define(
     f"gated_delta_rule_backward({_INPUTS}, Tensor d_out, Tensor? d_final, int segment=0) -> Tensor[]",
-    backward,
+    lambda *inputs: [inputs[0].new_empty(0) if x is None else x for x in backward(*inputs)],
     lambda *inputs: _like(*inputs[:5], *inputs[6:9]),
 )
 
@@ -178,9 +184,24 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) 
 def _differentiate(ctx: Any, d_out: Tensor | None, d_final: Tensor | None) -> tuple[Tensor | None, ...]:
     tensors = ctx.saved_tensors
     d_out = torch.zeros_like(tensors[2]) if d_out is None else d_out
-    grads = backward_op(*tensors, *ctx.options, d_out, d_final if ctx.keep_state else None, ctx.segment)
+    d_final = d_final if ctx.keep_state else None
+    function = backward_op if library.needs_dispatch(*tensors, d_out, d_final) else backward
+    grads = function(*tensors, *ctx.options, d_out, d_final, ctx.segment)
     grads = [*grads[:5], None, *grads[5:], *[None] * (len(ctx.needs_input_grad) - 9)]  # a default may be left out
     return tuple(x if needed else None for x, needed in zip(grads, ctx.needs_input_grad, strict=True))
 
 
 torch.library.register_autograd("isodelta::gated_delta_rule", _differentiate, setup_context=_remember)
+_planned_forward = plans.planned(forward)
+
+
+class Eager(torch.autograd.Function):
+    """The operator and its autograd without the dispatcher, whose round trips would double the host's work."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor]:
+        results = _planned_forward(*inputs)
+        _remember(ctx, inputs, results)
+        return results
+
+    backward = staticmethod(_differentiate)

@@ -1,0 +1,134 @@
+"""`grads.through_gates` on a GPU, in at most two launches."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from isodelta._core.launch import Launcher
+from isodelta._delta.call import Call
+from isodelta._delta.gates import sigmoid, softplus
+from isodelta._delta.grads import Grads
+
+ROWS, COLUMNS, PARTS = map(tl.constexpr, (32, 32, 256))  # of a block; and the most blocks that share a column
+
+
+@triton.jit
+def _scaled(gradient: tl.tensor, slope: tl.tensor) -> tl.tensor:
+    """Zeros stay: a row outside every sequence may hold NaN."""
+    return tl.where(gradient == 0.0, 0.0, gradient * slope)
+
+
+@triton.jit(do_not_specialize=range(9, 23))
+def to_logits(
+    d_decay: tl.tensor,
+    d_strength: tl.tensor,
+    g: tl.tensor,
+    beta: tl.tensor,
+    a_log: tl.tensor | None,
+    dt_bias: tl.tensor | None,
+    d_g: tl.tensor | None,
+    d_beta: tl.tensor | None,
+    parts: tl.tensor | None,
+    g_batch: tl.int64,
+    g_token: tl.int64,
+    g_head: tl.int64,
+    g_channel: tl.int64,
+    beta_batch: tl.int64,
+    beta_token: tl.int64,
+    beta_head: tl.int64,
+    a_log_head: tl.int64,
+    bias_head: tl.int64,
+    bias_channel: tl.int64,
+    rows: tl.int64,
+    length: tl.int64,
+    v_heads: tl.int32,
+    channels: tl.int32,
+    lower_bound: tl.tensor | None,
+    beta_scale: tl.tensor | None,
+) -> None:
+    """A column is a head of beta, and a head's channel of g. `parts` gets each block's sums for A_log and dt_bias."""
+    column, columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :], v_heads * channels
+    head, channel, inside = column // channels, column % channels, column < columns
+    by_rate, by_bias = tl.zeros([ROWS, COLUMNS], tl.float32), tl.zeros([ROWS, COLUMNS], tl.float32)
+    for first in range(tl.program_id(1) * ROWS, rows, tl.num_programs(1) * ROWS):
+        row = first + tl.arange(0, ROWS)[:, None].to(tl.int64)
+        batch, token = row // length, row % length
+        if d_beta is not None:
+            mask = (row < rows) & (column < v_heads)
+            d_x = tl.load(d_strength + row * v_heads + column, mask)
+            if beta_scale is not None:
+                x = tl.load(beta + batch * beta_batch + token * beta_token + column * beta_head, mask).to(tl.float32)
+                d_x = _scaled(d_x, beta_scale * sigmoid(x) * sigmoid(-x))
+            tl.store(d_beta + row * v_heads + column, d_x.to(d_beta.dtype.element_ty), mask)
+        if d_g is not None:
+            mask = (row < rows) & inside
+            d_x = tl.load(d_decay + row * columns + column, mask, 0.0)
+            if a_log is not None:
+                x = tl.load(g + batch * g_batch + token * g_token + head * g_head + channel * g_channel, mask)
+                x, rate = x.to(tl.float32), tl.exp(tl.load(a_log + head * a_log_head, inside).to(tl.float32))
+                if dt_bias is not None:
+                    x += tl.load(dt_bias + head * bias_head + channel * bias_channel, inside).to(tl.float32)
+                if lower_bound is None:
+                    by_rate += _scaled(d_x, -rate * softplus(x))
+                    d_x = _scaled(d_x, -rate * sigmoid(x))
+                else:
+                    d_x = _scaled(d_x, lower_bound * rate * sigmoid(rate * x) * sigmoid(-rate * x))
+                    by_rate += _scaled(d_x, x)
+                by_bias += d_x
+            tl.store(d_g + row * columns + column, d_x.to(d_g.dtype.element_ty), mask)
+    if a_log is not None:
+        parts += 2 * tl.program_id(1) * columns + column
+        tl.store(parts, tl.sum(by_rate, 0)[None, :], inside)
+        tl.store(parts + columns, tl.sum(by_bias, 0)[None, :], inside)
+
+
+@triton.jit(do_not_specialize=range(3, 5))
+def to_parameters(
+    parts: tl.tensor, d_a_log: tl.tensor, d_dt_bias: tl.tensor | None, count: tl.int32, channels: tl.int32
+) -> None:
+    head, columns, part = tl.program_id(0), tl.num_programs(0) * channels, tl.arange(0, PARTS)[:, None]
+    by_rate = tl.zeros([8], tl.float32)
+    for first in range(0, channels, 8):
+        channel = first + tl.arange(0, 8)
+        at, mask = parts + 2 * part * columns + head * channels + channel, (part < count) & (channel < channels)
+        by_rate += tl.sum(tl.load(at, mask, 0.0), 0)
+        if d_dt_bias is not None:
+            by_bias = tl.sum(tl.load(at + columns, mask, 0.0), 0).to(d_dt_bias.dtype.element_ty)
+            tl.store(d_dt_bias + head * channels + channel, by_bias, channel < channels)
+    tl.store(d_a_log + head, tl.sum(by_rate, 0).to(d_a_log.dtype.element_ty))
+
+
+_to_logits, _to_parameters = Launcher(to_logits), Launcher(to_parameters)
+
+
+def through_gates(call: Call, grads: Grads) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
+    form, (batch, length, v_heads) = call.gates, call.beta.shape
+    d_g = _target(call.g, grads.g, form.A_log is not None)
+    d_beta = _target(call.beta, grads.beta, form.beta_scale is not None)
+    d_rate, d_bias = (None if x is None else x.new_empty(x.shape) for x in (form.A_log, form.dt_bias))
+    if d_g is not None or d_beta is not None:
+        channels = call.k.shape[3] if call.per_channel else 1
+        count = min(max(triton.cdiv(batch * length, ROWS.value), 1), PARTS.value)
+        parts = None if d_rate is None else grads.g.new_empty(count, 2, v_heads, channels)
+        _to_logits(
+            (triton.cdiv(v_heads * channels, COLUMNS.value), count, 1),
+            *(grads.g, grads.beta, call.g, call.beta, form.A_log, form.dt_bias, d_g, d_beta, parts),
+            *(*_strides(call.g, 4), *call.beta.stride(), *_strides(form.A_log, 1), *_strides(form.dt_bias, 2)),
+            *(batch * length, length, v_heads, channels),
+            *(None if x is None else float(x) for x in (form.lower_bound, form.beta_scale)),
+        )
+        if parts is not None:
+            _to_parameters((v_heads, 1, 1), parts, d_rate, d_bias, count, channels)
+    return grads.g if d_g is None else d_g, grads.beta if d_beta is None else d_beta, d_rate, d_bias
+
+
+def _target(x: Tensor, gradient: Tensor, fused: bool) -> Tensor | None:
+    """Where x's gradient goes, or None if `gradient` is that already."""
+    if x.dtype != torch.float32:
+        return x.new_empty(x.shape)
+    return gradient if fused else None
+
+
+def _strides(x: Tensor | None, count: int) -> tuple[int, ...]:
+    return (*(() if x is None else x.stride()), *[0] * count)[:count]
