@@ -1,4 +1,4 @@
-"""FLA's gated delta rule."""
+"""FLA's delta rules."""
 
 from typing import Any
 
@@ -49,27 +49,84 @@ def chunk_gated_delta_rule(
     `cu_seqlens_cpu` tells how many. Otherwise it has ceil(T / 64) + N - 1, and the spare ones are undefined.
     """
     _options.refuse(_options.NO_HEAD_FIRST, head_first=head_first)
-    checks.flag("use_qk_l2norm_in_kernel", use_qk_l2norm_in_kernel)
-    checks.flag("return_intermediate_states", return_intermediate_states)
+    gates = gate_form(use_gate_in_kernel, A_log, dt_bias, use_beta_sigmoid_in_kernel, allow_neg_eigval)
+    inputs = (q, k, v, g, beta, gates, scale, use_qk_l2norm_in_kernel, cu_seqlens)
+    states = (initial_state, output_final_state, layout(state_v_first, transpose_state_layout))
+    counts = (chunk_indices, None if use_graph else cu_seqlens_cpu)
+    return _chunked(inputs, states, False, chunk_size, cp_context, return_intermediate_states, *counts)
+
+
+@plans.planned
+def chunk_kda(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_gate_in_kernel: bool = False,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+    safe_gate: bool = False,
+    lower_bound: float | None = None,
+    disable_recompute: bool = False,
+    return_intermediate_states: bool = False,
+    state_v_first: bool = False,
+    cu_seqlens: Tensor | None = None,
+    cu_seqlens_cpu: Tensor | None = None,
+    cp_context: object = None,
+    use_graph: bool = False,
+    max_num_seqs: int | None = None,
+    *,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    chunk_size: int = TILE,
+    transpose_state_layout: bool | None = None,
+) -> tuple[Any, ...]:
+    """The results are those of `chunk_gated_delta_rule`. `safe_gate` promises bounded gates, which nothing needs."""
+    checks.flag("safe_gate", safe_gate)
+    gates = kda_gate_form(
+        v, use_gate_in_kernel, use_beta_sigmoid_in_kernel, A_log, dt_bias, lower_bound, allow_neg_eigval
+    )
+    inputs = (q, k, v, g, beta, gates, scale, use_qk_l2norm_in_kernel, cu_seqlens)
+    states = (initial_state, output_final_state, layout(state_v_first, transpose_state_layout))
+    counts = (None, None if use_graph else cu_seqlens_cpu)
+    return _chunked(inputs, states, True, chunk_size, cp_context, return_intermediate_states, *counts)
+
+
+def _chunked(
+    inputs: tuple[Tensor, Tensor, Tensor, Tensor, Tensor, GateForm, float | None, bool, Tensor | None],
+    states: tuple[Tensor | None, bool, bool],
+    per_channel: bool,
+    chunk_size: int,
+    cp_context: object,
+    keep_chunks: bool,
+    chunk_indices: Tensor | None,
+    cu_seqlens_cpu: Tensor | None,
+) -> tuple[Any, ...]:
+    """The first three are the arguments of `api.apply`."""
+    (_, k, v, *_, normalize, cu_seqlens), (initial_state, output_final_state, v_first) = inputs, states
+    checks.flag("use_qk_l2norm_in_kernel", normalize)
+    checks.flag("return_intermediate_states", keep_chunks)
     if chunk_size not in (16, 32, TILE):
         raise ValueError(f"chunk_size is {chunk_size}; it must be 16, 32 or {TILE}")
-    gates = gate_form(use_gate_in_kernel, A_log, dt_bias, use_beta_sigmoid_in_kernel, allow_neg_eigval)
-    v_first = layout(state_v_first, transpose_state_layout)
-    inputs = (q, k, v, g, beta, gates, scale, use_qk_l2norm_in_kernel, cu_seqlens)
     if cp_context is not None:
-        _options.refuse("it does not go with cp_context", return_intermediate_states=return_intermediate_states)
-        return _parallel.apply(cp_context, inputs[:5], inputs[5:8], (initial_state, output_final_state, v_first))
-    if not return_intermediate_states:
-        return api.apply(*inputs, initial_state, output_final_state, v_first)
+        _options.refuse("it does not go with cp_context", return_intermediate_states=keep_chunks)
+        return _parallel.apply(cp_context, inputs[:5], inputs[5:8], states, per_channel)
+    if not keep_chunks:
+        return api.apply(*inputs, *states, per_channel)
 
     if torch.is_grad_enabled():
         raise ValueError("return_intermediate_states has no backward; use it under torch.no_grad()")
     if chunk_size != TILE:
         raise ValueError(f"chunk_size is {chunk_size}; with return_intermediate_states it must be {TILE}")
-    batch = Batch(*inputs, v_first=v_first)
+    batch = Batch(*inputs, v_first=v_first, per_channel=per_channel)
     o, final = batch.output("o", None), _options.fresh_final(batch, initial_state, output_final_state)
     chunks = _chunks.count(batch, chunk_indices)
-    if cu_seqlens is not None and cu_seqlens_cpu is not None and chunk_indices is None and not use_graph:
+    if cu_seqlens is not None and cu_seqlens_cpu is not None and chunk_indices is None:
         checks.tensor("cu_seqlens_cpu", cu_seqlens_cpu, checks.INDICES, torch.device("cpu"))
         checks.shape("cu_seqlens_cpu", cu_seqlens_cpu, "N + 1", cu_seqlens.shape)
         chunks = int(((cu_seqlens_cpu.diff().clamp(min=0) + (TILE - 1)) // TILE).sum().item())
@@ -177,6 +234,8 @@ def kda_gate_form(
         checks.tensor("v", v, FLOATS)
         checks.rank("v", v, "B, T, HV, V")
         A_log = v.new_zeros(v.shape[2], dtype=torch.float32)
+    elif isinstance(A_log, Tensor):  # Kimi-Linear's is [1, 1, HV, 1]
+        A_log = A_log.flatten()
     gates = gate_form(fused, A_log, dt_bias, sigmoid, doubled)
     gates.lower_bound = bound if fused else None
     return gates

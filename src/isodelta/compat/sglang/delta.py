@@ -1,4 +1,4 @@
-"""SGLang's gated delta rule. States are [slots, HV, V, K], and a negative index is padding, with zero rows."""
+"""SGLang's delta rules. States are [slots, HV, V, K], and a negative index is padding, with zero rows."""
 
 import torch
 from torch import Tensor
@@ -30,7 +30,7 @@ def chunk_gated_delta_rule(
     output_indices: Tensor | None = None,
     track_state: Tensor | None = None,
     track_chunk_idx: Tensor | None = None,
-) -> tuple[Tensor, None, Tensor]:
+) -> tuple[Tensor, None, Tensor | None]:
     """Prefill on a pool, in place. Returns o, None and h, the state entering each 64-token chunk.
 
     For packed sequences h has a row for each of `chunk_indices`, or else ceil(T / 64) + N - 1. Spare rows and those of
@@ -39,13 +39,75 @@ def chunk_gated_delta_rule(
     _options.refuse(_options.NO_HEAD_FIRST, head_first=head_first)
     checks.flag("inplace_update", inplace_update)
     _options.check_paired("out", out, "output_indices", output_indices)
-    _options.check_paired("track_state", track_state, "track_chunk_idx", track_chunk_idx)
     batch = Batch(q, k, v, g, beta, GateForm(), scale, use_qk_l2norm_in_kernel, cu_seqlens)
-    slots = None
-    if initial_state is not None:
-        batch.check_pool("initial_state", initial_state, "initial_state_indices", slots := initial_state_indices)
     if out is not None and output_indices is not None:
         _check_mapped_output(batch, out, output_indices)
+    o = batch.output("out", None) if out is None else out
+    chunks = (chunk_indices, chunk_offsets, track_state, track_chunk_idx)
+    h = _prefill(batch, o, output_indices, initial_state, initial_state_indices, inplace_update, True, *chunks)
+    return batch.guarded(o), None, h
+
+
+@plans.planned
+def chunk_kda(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    initial_state_indices: Tensor | None = None,
+    use_qk_l2norm_in_kernel: bool = False,
+    cu_seqlens: Tensor | None = None,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    lower_bound: float | None = None,
+    output_intermediate_states: bool = False,
+    track_state: Tensor | None = None,
+    track_chunk_idx: Tensor | None = None,
+    beta_is_raw: bool = False,
+    chunk_indices: Tensor | None = None,
+    chunk_offsets: Tensor | None = None,
+) -> Tensor | tuple[Tensor, Tensor | None]:
+    """Prefill on a pool, in place. Returns o or, with `output_intermediate_states`, o and the states h.
+
+    With `A_log`, g holds raw logits. Without it `lower_bound` is taken to have been applied already.
+    """
+    checks.flag("output_intermediate_states", output_intermediate_states)
+    checks.flag("beta_is_raw", beta_is_raw)
+    gates = GateForm(beta_scale=1.0 if beta_is_raw else None)
+    if A_log is not None:
+        checks.tensor("A_log", A_log, checks.FLOATS)
+        gates.A_log, gates.dt_bias, gates.lower_bound = A_log.flatten(), dt_bias, lower_bound
+    elif dt_bias is not None:
+        raise ValueError("dt_bias would have no effect; it needs A_log")
+    batch = Batch(q, k, v, g, beta, gates, scale, use_qk_l2norm_in_kernel, cu_seqlens, per_channel=True)
+    o, chunks = batch.output("o", None), (chunk_indices, chunk_offsets, track_state, track_chunk_idx)
+    h = _prefill(batch, o, None, initial_state, initial_state_indices, True, output_intermediate_states, *chunks)
+    return (batch.guarded(o), h) if output_intermediate_states else batch.guarded(o)
+
+
+def _prefill(
+    batch: Batch,
+    o: Tensor,
+    output_indices: Tensor | None,
+    pool: Tensor | None,
+    slots: Tensor | None,
+    update: bool,
+    keep_chunks: bool,
+    chunk_indices: Tensor | None,
+    chunk_offsets: Tensor | None,
+    track_state: Tensor | None,
+    track_chunk_idx: Tensor | None,
+) -> Tensor | None:
+    """Checks the arguments that concern states, runs the call, and with `keep_chunks` returns h."""
+    v = batch.v
+    _options.check_paired("track_state", track_state, "track_chunk_idx", track_chunk_idx)
+    if pool is None:
+        slots = None
+    else:
+        batch.check_pool("initial_state", pool, "initial_state_indices", slots)
     if chunk_offsets is not None:
         checks.tensor("chunk_offsets", chunk_offsets, INDICES, v.device)
         checks.shape("chunk_offsets", chunk_offsets, "N + 1", (batch.sequences + 1,))
@@ -53,19 +115,21 @@ def chunk_gated_delta_rule(
         batch.check_states("track_state", track_state, batch.sequences, (torch.float32,))
         batch.check_indices("track_chunk_idx", track_chunk_idx)
 
-    o = batch.output("out", None) if out is None else out
     chunks = _chunks.count(batch, chunk_indices)
-    h = batch.new_states(v.shape[0] * chunks, k.dtype if track_state is None else torch.float32)
-    final, final_slots = (initial_state, slots) if inplace_update else (None, None)
-    batch.prefill(o, initial_state, final, slots, final_slots, h, Checkpoints(chunk_offsets), output_indices)
+    final, final_slots = (pool, slots) if update else (None, None)
+    if not keep_chunks and track_state is None:
+        batch.prefill(o, pool, final, slots, final_slots)
+        return None
+    h = batch.new_states(v.shape[0] * chunks, v.dtype if track_state is None else torch.float32)
+    batch.prefill(o, pool, final, slots, final_slots, h, Checkpoints(chunk_offsets), output_indices)
     if track_state is not None and track_chunk_idx is not None and h.shape[0]:
-        firsts, counts = checkpoints.spans(checkpoints.bounds(v, cu_seqlens)[1], chunk_offsets)
+        firsts, counts = checkpoints.spans(checkpoints.bounds(v, batch.cu_seqlens)[1], chunk_offsets)
         tracked = (track_chunk_idx >= 0) & (track_chunk_idx < counts)
-        if initial_state is not None and slots is not None:
-            tracked &= (slots >= 0) & (slots < initial_state.shape[0])
+        if pool is not None and slots is not None:
+            tracked &= (slots >= 0) & (slots < pool.shape[0])
         states = h[(firsts + track_chunk_idx).clamp(0, h.shape[0] - 1)]
         track_state.copy_(torch.where(tracked.view(-1, 1, 1, 1), states, track_state))
-    return batch.guarded(o), None, h.to(k.dtype).unflatten(0, (v.shape[0], chunks))
+    return h.to(v.dtype).unflatten(0, (v.shape[0], chunks)) if keep_chunks else None
 
 
 def _check_mapped_output(batch: Batch, out: Tensor, rows: Tensor) -> None:
