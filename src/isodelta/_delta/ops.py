@@ -42,7 +42,8 @@ def _forward_of(path: Path) -> Callable[[Call], None]:
 @functools.cache
 def routines_of(path: Path) -> split.Routines:
     backward = _backward_of(path != "cpu")
-    return split.Routines(lambda call: _forward_of(path_of(call))(call), backward, split.passes.rewind_by(backward))
+    maps = importlib.import_module("isodelta._delta.hopper.maps.host").maps if path == "hopper" else None
+    return split.Routines(_forward_of(path), backward, split.passes.rewind_by(backward), maps)
 
 
 def path_of(call: Call) -> Path:

@@ -167,10 +167,15 @@ def store_transposed(at: gl.tensor, x: gl.tensor) -> None:
 
 
 @gluon.jit
-def store_vector(at: gl.tensor, x: gl.tensor) -> None:
-    """A float for each row, in the order that lets `load_vector` read 16 bytes at a time."""
+def vector_places(at: gl.tensor) -> gl.tensor:
+    """Of a float for each row, in the order that lets `load_vector` read 16 bytes at a time."""
     row = gl.arange(0, 64, ROWS)
-    ptx.store_shared(at + 4 * ((row & 0b110001) + 2 * (row & 6)) + (row & 8), x)
+    return at + 4 * ((row & 0b110001) + 2 * (row & 6)) + (row & 8)
+
+
+@gluon.jit
+def store_vector(at: gl.tensor, x: gl.tensor) -> None:
+    ptx.store_shared(vector_places(at), x)
 
 
 @gluon.jit

@@ -172,6 +172,12 @@ def load_box(
 
 
 @gluon.jit
+def load_bytes(buffer: gl.tensor, source: gl.tensor, size: gl.constexpr, barrier: gl.tensor) -> None:
+    text: gl.constexpr = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [$1], [$2], $3, [$4];"
+    _do_once(text, ",r,l,n,r", (buffer, source, size, barrier))
+
+
+@gluon.jit
 def store_box(buffer: gl.tensor, tensor_map: gl.tensor, place: gl.tuple) -> None:
     text: gl.constexpr = "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [$2, {$3, $4, $5, $6, $7}], [$1];"
     _do_once(text, ",r,l,r,r,r,r,r", (buffer, tensor_map) + place)

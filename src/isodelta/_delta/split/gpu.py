@@ -39,7 +39,7 @@ def _table(
         tl.store(offsets, 0)
     tl.store(firsts, 0)
 
-    used = 0
+    used, done = 0, 0
     for base in range(0, count, _LANES):
         n = base + tl.arange(0, _LANES)
         start, end = n * length, (n + 1) * length
@@ -50,6 +50,8 @@ def _table(
         step = tl.where(size > above, tl.maximum(least, tl.cdiv(size, TILE * pieces) * TILE), size)
         parts = tl.where(n < good, tl.cdiv(size, step) + through, (n < count).to(tl.int32))
         first = used + tl.cumsum(parts, 0) - parts
+        mapped = tl.cdiv(tl.minimum((parts - 1) * step, tl.maximum(end - start, 0)), TILE) * (n < good)
+        before = done + tl.cumsum(mapped, 0) - mapped
         tl.store(firsts + n + 1, first + parts, n < count)
         tl.store(offsets + n, start, (n == 0) & (n < good))
         for j in range(tl.max(parts, 0)):
@@ -60,9 +62,10 @@ def _table(
             tl.store(own_slots + r, r, there)
             tl.store(final_slots + r, tl.where(inner, -1, n), there)
             tl.store(map_slots + r, tl.where(inner, r - n, -1), there)
-            tl.store(spans + 2 * (r - n), left, inner)
-            tl.store(spans + 2 * (r - n) + 1, right - left, inner)
-        used += tl.sum(parts, 0)
+            tl.store(spans + 3 * (r - n), left, inner)
+            tl.store(spans + 3 * (r - n) + 1, right - left, inner)
+            tl.store(spans + 3 * (r - n) + 2, before + j * step // TILE, inner)
+        used, done = used + tl.sum(parts, 0), done + tl.sum(mapped, 0)
 
     for base in range(used, rows, _LANES):
         r = base + tl.arange(0, _LANES)
@@ -70,8 +73,9 @@ def _table(
         tl.store(own_slots + r, -1, r < rows)
         tl.store(final_slots + r, -1, r < rows)
         tl.store(map_slots + r, -1, r < rows)
-        tl.store(spans + 2 * (r - count), 0, r < rows)
-        tl.store(spans + 2 * (r - count) + 1, 0, r < rows)
+        tl.store(spans + 3 * (r - count), 0, r < rows)
+        tl.store(spans + 3 * (r - count) + 1, -1, r < rows)
+        tl.store(spans + 3 * (r - count) + 2, done, r < rows)
 
 
 @triton.jit

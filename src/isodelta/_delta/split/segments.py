@@ -64,7 +64,7 @@ class Segments(NamedTuple):
     own_slots: Tensor  # [R]: r, or -1 if it is spare
     final_slots: Tensor  # [R]: n if it ends its sequence, or -1
     map_slots: Tensor  # [R]: its map, or -1
-    spans: Tensor  # [R - N, 2]: each map's first token and length, which is 0 if it is spare
+    spans: Tensor  # [R - N, 3]: each map's first token, its length or -1 if it is spare, and the tiles of earlier maps
 
 
 def cut(call: Call, rule: Rule, *, through: bool = False) -> Segments:
@@ -74,7 +74,7 @@ def cut(call: Call, rule: Rule, *, through: bool = False) -> Segments:
     cuts = min(max(tokens - 1, 0) // rule.least, min(count, tokens // (rule.above + 1)) * (rule.pieces - 1))
     maps = cuts + count * through
     rows = count + maps
-    shapes = (rows + 1, count + 1, rows, rows, rows, (maps, 2))
+    shapes = (rows + 1, count + 1, rows, rows, rows, (maps, 3))
     table = Segments(*(call.q.new_empty(shape, dtype=torch.int32) for shape in shapes))
     if on_gpu(call.q):
         from isodelta._delta.split import gpu
@@ -91,15 +91,18 @@ def on_gpu(x: Tensor) -> bool:
 
 
 def _fill(table: Segments, offsets: list[int], rule: Rule, through: bool) -> None:
-    records, firsts, spans = [], [0], []
+    records, firsts, spans, tiles = [], [0], [], 0
     for n, (start, end) in enumerate(itertools.pairwise(offsets)):
         starts = [*range(start, max(end, start + 1), rule.step(end - start)), *[end] * through]
         for first, last in itertools.pairwise(starts):
             records.append((first, len(records), -1, len(spans)))
-            spans.append((first, last - first))
+            spans.append((first, last - first, tiles))
+            tiles += -(-(last - first) // TILE)
         records.append((starts[-1], len(records), n, -1))
         firsts.append(len(records))
     spare = len(table.spans) - len(spans)
     bounds, *slots = zip(*records, *[(offsets[-1], -1, -1, -1)] * spare, strict=True)
-    for target, values in zip(table, ((*bounds, offsets[-1]), firsts, *slots, spans + [(0, 0)] * spare), strict=True):
+    for target, values in zip(
+        table, ((*bounds, offsets[-1]), firsts, *slots, spans + [(0, -1, tiles)] * spare), strict=True
+    ):
         target.copy_(torch.tensor(values, device="cpu").view(target.shape))
