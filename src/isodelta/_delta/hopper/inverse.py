@@ -103,17 +103,18 @@ def _right_sides(p: gl.tensor, below: gl.tensor) -> gl.tuple:
 
 
 @gluon.jit
-def solve_strip(at: gl.tensor, own: gl.tensor, p: gl.tensor, later: gl.tuple) -> gl.tuple:
+def solve_strip(at: gl.tensor, own: gl.tensor, p: gl.tensor, later: gl.tuple, STRIPS: gl.constexpr = 4) -> gl.tuple:
     """One strip of X = (I - N)^-1 and of lower(P) X, in fp32, by substitution from the right.
 
     `p` is that strip of P, and `later` the strips of both results that lie to its right, as this returned them.
+    All but the first STRIPS must be zero in this warp's rows.
     """
-    j: gl.constexpr = 3 - len(later)
+    j: gl.constexpr = STRIPS - 1 - len(later)
     like = gl.zeros([16, 16], gl.float16, gl.DotOperandLayout(1, BLOCK, 2))
     x, px = _right_sides(p, own - j)
-    for i in gl.static_range(3, j, -1):
+    for i in gl.static_range(STRIPS - 1, j, -1):
         block = load_block(_block_at(at, i, j), like, True)
-        x, px = mma_v2(later[3 - i][0], block, x), mma_v2(later[3 - i][1], block, px)
+        x, px = mma_v2(later[STRIPS - 1 - i][0], block, x), mma_v2(later[STRIPS - 1 - i][1], block, px)
     block, zero = load_block(_block_at(at, j, j), like, True), gl.zeros([64, 16], gl.float32, BLOCK)
     x, px = mma_v2(operand(x), block, zero), mma_v2(operand(px), block, zero)
     return x, px, later + ((operand(narrow(x, gl.float16)), operand(narrow(px, gl.float16))),)

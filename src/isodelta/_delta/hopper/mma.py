@@ -84,9 +84,9 @@ def with_rows(a: gl.tensor, b: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def with_strip(a: gl.tensor, b: gl.tensor) -> gl.tensor:
-    """One strip of `with_rows`: b is at the first of 16 rows."""
-    return _start(_TRANSPOSED, 1, a, b, None)
+def with_strip(a: gl.tensor, b: gl.tensor, STRIPS: gl.constexpr = 1) -> gl.tensor:
+    """Some strips of `with_rows`: b is at the first of their rows."""
+    return _start(_TRANSPOSED, STRIPS, a, b, None)
 
 
 @gluon.jit

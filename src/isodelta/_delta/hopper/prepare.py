@@ -145,14 +145,20 @@ def weigh(scores: gl.tuple, vectors: gl.tensor) -> gl.tuple:
 
 @gluon.jit
 def solve(
-    n_at: gl.tensor, own: gl.tensor, p: gl.tensor, rows: gl.tuple, vectors: gl.tensor, dtype: gl.constexpr
+    n_at: gl.tensor,
+    own: gl.tensor,
+    p: gl.tensor,
+    rows: gl.tuple,
+    vectors: gl.tensor,
+    dtype: gl.constexpr,
+    STRIPS: gl.constexpr = 4,
 ) -> gl.tuple:
-    """The strips of `update` and of `readout`."""
+    """The strips of `update` and of `readout`. A warp may leave out those after its own, which are zero."""
     p, later = cut(p), ()
     update: gl.tuple = ()
     readout: gl.tuple = ()
-    for j in gl.static_range(3, -1, -1):
-        x, px, later = inverse.solve_strip(n_at, own, p[j], later)
+    for j in gl.static_range(STRIPS - 1, -1, -1):
+        x, px, later = inverse.solve_strip(n_at, own, p[j], later, STRIPS)
         update = (narrow(x * load_vector(vectors + _UPDATE_COLUMNS + 64 * j, 16) * rows[0], dtype),) + update
         readout = (narrow(px * load_vector(vectors + _READOUT_COLUMNS + 64 * j, 16) * rows[1], dtype),) + readout
     return update, readout
