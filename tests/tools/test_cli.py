@@ -62,6 +62,19 @@ def test_demo_notices_bits_that_depend_on_the_batch(monkeypatch, capsys):
     assert "FAILED alone as in the packed batch" in capsys.readouterr().out
 
 
+def test_bench_of_kda(device, tmp_path, capsys):
+    assert cli.main(["bench", "--rule", "kda", "--device", str(device), "--libraries", "isodelta", *SMALL]) == 0
+    (path,) = tmp_path.glob("isodelta-bench-*.jsonl")
+    records = [json.loads(line) for line in path.read_text().splitlines()]
+    assert all(r["operation"] == "kimi_delta_attention" and r["relative_error"] < 0.005 for r in records)
+    capsys.readouterr()
+    plain = saved(tmp_path / "plain.jsonl", *(r | {"operation": "gated_delta_rule"} for r in records))
+    assert cli.main(["bench", "--from", str(path), plain]) == 0
+    text = capsys.readouterr().out
+    assert (text.count("KDA, "), text.count("K = 128")) == (1, 2)
+    assert "not timed for flashqla" in refusal(capsys, "bench", "--rule", "kda", "--libraries", "flashqla")
+
+
 def test_bench_writes_what_it_can_draw_again(device, tmp_path, capsys):
     assert cli.main(["bench", "--device", str(device), "--libraries", "isodelta", *SMALL]) == 0
     first = capsys.readouterr().out

@@ -101,6 +101,7 @@ def _inputs(cell: Cell, device: torch.device) -> workloads.Prefill:
         value_dim=cell.value_dim,
         dtype=getattr(torch, cell.dtype),
         device=device,
+        per_channel=cell.operation == workloads.RULES["kda"],
     )
 
 
@@ -143,7 +144,8 @@ def _relative_error(out: Tensor, w: workloads.Prefill) -> float:
     """On the first tokens, to show that the libraries compute the same thing."""
     count = min(CHECKED_TOKENS, w.lengths[0])
     tokens = (x[:, :count] for x in (w.q, w.k, w.v, w.g, w.beta))
-    expected, _ = isodelta.reference.gated_delta_rule(*tokens, normalize_qk=w.normalize, initial_state=w.state[:1])
+    oracle = getattr(isodelta.reference, workloads.RULES[w.rule])
+    expected, _ = oracle(*tokens, normalize_qk=w.normalize, initial_state=w.state[:1])
     return workloads.relative_error(out.flatten(0, -3)[:count], expected[0])
 
 

@@ -44,7 +44,7 @@ def _parser() -> argparse.ArgumentParser:
     subparsers = {}
     for name, run, summary in (
         ("demo", _demo, "run the gated delta rule, and check its accuracy, bits and speed"),
-        ("bench", _bench, "time the gated delta rule beside the other libraries that are installed"),
+        ("bench", _bench, "time a delta rule beside the other libraries that are installed"),
         ("parity", _parity, "find where a model's decode stops having the bits of its training forward"),
         ("info", _info, "print the fingerprint and what else a bug report needs"),
     ):
@@ -61,6 +61,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--length", type=_positive, default=80, metavar="N", help="how many random tokens (default: 80)")
 
     add = subparsers["bench"].add_argument_group("what to time").add_argument
+    add("--rule", choices=workloads.RULES, default="gdn", help="the gated delta rule (default) or Kimi Delta Attention")
     add("--libraries", nargs="+", choices=contenders.LIBRARIES, metavar="NAME", help=", ".join(contenders.LIBRARIES))
     add("--heads", nargs="+", type=_heads, metavar="H/HV", help="key and value heads, such as 16/32")
     add("--lengths", nargs="+", type=_lengths, metavar="BATCH", help="such as 4x8192, 100+37+2000 or ragged")
@@ -195,18 +196,21 @@ def _load(sources: list[Path]) -> list[records.Record]:
 
 def _tasks(args: argparse.Namespace, device: torch.device) -> list[bench.Task]:
     """In timing order: the libraries take turns on each cell, so that they meet the same clocks and heat."""
-    libraries = args.libraries or contenders.defaults(device)
+    libraries = args.libraries or contenders.defaults(device, args.rule)
+    if without := [name for name in libraries if args.rule not in contenders.LIBRARIES[name].rules]:
+        raise UsageError(f"--rule {args.rule} is not timed for {', '.join(without)}")
     if missing := [name for name in libraries if not contenders.installed(name)]:
         raise UsageError(f"not installed: {', '.join(missing)}")
     on_gpu = device.type == "cuda"
+    gpu_heads = workloads.KDA_HEADS if args.rule == "kda" else workloads.HEADS
     grid = itertools.product(
-        args.heads or (workloads.HEADS if on_gpu else CPU_HEADS),
+        args.heads or (gpu_heads if on_gpu else CPU_HEADS),
         args.head_sizes,
         args.lengths or map(_lengths, workloads.LENGTHS if on_gpu else CPU_LENGTHS),
         NORMALIZE[args.normalize],
     )
     cells = [
-        records.Cell(heads, v_heads, key_dim, value_dim, args.dtype, lengths, normalize)
+        records.Cell(heads, v_heads, key_dim, value_dim, args.dtype, lengths, normalize, workloads.RULES[args.rule])
         for (heads, v_heads), (key_dim, value_dim), lengths, normalize in grid
     ]
     return list(dict.fromkeys(itertools.product(cells, libraries)))

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 import isodelta
-from isodelta._tools.workloads import Prefill
+from isodelta._tools.workloads import RULES, Prefill
 
 OURS = "isodelta"
 
@@ -19,7 +19,8 @@ Bound = Callable[[], Tensor]  # computes the final states too, and returns the f
 
 
 def _isodelta(w: Prefill) -> Bound:
-    return lambda: isodelta.gated_delta_rule(
+    rule = getattr(isodelta, RULES[w.rule])
+    return lambda: rule(
         w.q,
         w.k,
         w.v,
@@ -49,8 +50,9 @@ def _fla_style(function: Callable[..., tuple[Tensor, Tensor]], w: Prefill) -> Bo
 def _fla(w: Prefill) -> Bound:
     os.environ["FLA_FLASH_QLA"] = "0"  # or FLA hands its calls to FlashQLA
     from fla.ops.gated_delta_rule import chunk_gated_delta_rule
+    from fla.ops.kda import chunk_kda
 
-    return _fla_style(chunk_gated_delta_rule, w)
+    return _fla_style(chunk_kda if w.rule == "kda" else chunk_gated_delta_rule, w)
 
 
 def _flashqla(w: Prefill) -> Bound:
@@ -76,9 +78,12 @@ def _flashinfer(w: Prefill, use_cp: bool | str) -> Bound:
 
 
 def _transformers(w: Prefill) -> Bound:
-    from transformers.models.qwen3_5.modeling_qwen3_5 import torch_chunk_gated_delta_rule
+    if w.rule == "kda":
+        from transformers.models.kimi_linear.modeling_kimi_linear import chunk_kimi_delta_attention as wrapped
+    else:
+        from transformers.models.qwen3_5.modeling_qwen3_5 import torch_chunk_gated_delta_rule as wrapped
 
-    rule = inspect.unwrap(torch_chunk_gated_delta_rule)  # the wrapper calls FLA where that is installed
+    rule = inspect.unwrap(wrapped)  # the wrapper calls FLA where that is installed
     group = w.v.shape[2] // w.q.shape[2]
     tokens = (w.q.repeat_interleave(group, 2), w.k.repeat_interleave(group, 2), w.v, w.g, w.beta)
     # It takes no offsets: equal lengths make one dense batch, and others a call each.
@@ -102,15 +107,16 @@ class Library:
     package: str
     devices: tuple[str, ...]  # where it is timed by default
     bind: Callable[[Prefill], Bound]
+    rules: tuple[str, ...] = ("gdn",)
 
 
 LIBRARIES = {
-    OURS: Library("isodelta", ("cuda", "cpu"), _isodelta),
-    "fla": Library("fla", ("cuda",), _fla),
+    OURS: Library("isodelta", ("cuda", "cpu"), _isodelta, tuple(RULES)),
+    "fla": Library("fla", ("cuda",), _fla, tuple(RULES)),
     "flashqla": Library("flash_qla", ("cuda",), _flashqla),
     "flashinfer": Library("flashinfer", ("cuda",), functools.partial(_flashinfer, use_cp="auto")),
     "flashinfer_unsplit": Library("flashinfer", ("cuda",), functools.partial(_flashinfer, use_cp=False)),
-    "transformers": Library("transformers", ("cpu",), _transformers),
+    "transformers": Library("transformers", ("cpu",), _transformers, tuple(RULES)),
 }
 
 
@@ -118,5 +124,5 @@ def installed(name: str) -> bool:
     return importlib.util.find_spec(LIBRARIES[name].package) is not None
 
 
-def defaults(device: torch.device) -> list[str]:
-    return [name for name, library in LIBRARIES.items() if device.type in library.devices and installed(name)]
+def defaults(device: torch.device, rule: str) -> list[str]:
+    return [name for name, x in LIBRARIES.items() if device.type in x.devices and rule in x.rules and installed(name)]

@@ -22,6 +22,7 @@ class Cell:
     dtype: str
     lengths: tuple[int, ...]
     normalize: bool
+    operation: str = "gated_delta_rule"
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class Record:
 def to_line(record: Record) -> str:
     fields = dataclasses.asdict(record)
     cell = fields.pop("cell")
-    return json.dumps({"format": FORMAT, "operation": "gated_delta_rule", **cell, **fields}, allow_nan=False) + "\n"
+    return json.dumps({"format": FORMAT, **cell, **fields}, allow_nan=False) + "\n"
 
 
 def read(path: Path) -> Iterator[Record]:

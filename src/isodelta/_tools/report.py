@@ -14,12 +14,12 @@ from rich.text import Text
 
 from isodelta._tools.contenders import OURS
 from isodelta._tools.records import Cell, Record
-from isodelta._tools.workloads import lengths_name
+from isodelta._tools.workloads import RULES, lengths_name
 
 
 @dataclass
 class Panel:
-    """The records that one table compares: one device, dtype, head size and normalisation."""
+    """The records that one table compares: one rule, device, dtype, head size and normalisation."""
 
     title: str
     rows: dict[Cell, dict[str, Record]] = field(default_factory=dict)
@@ -55,7 +55,8 @@ def panels(records: Iterable[Record]) -> list[Panel]:
     for record in records:
         cell = record.cell
         inputs = "q and k normalised in the call" if cell.normalize else "normalised inputs"
-        title = f"{record.device}, {cell.dtype}, K = {cell.key_dim}, V = {cell.value_dim}: {inputs}"
+        rule = "KDA, " if cell.operation == RULES["kda"] else ""
+        title = f"{rule}{record.device}, {cell.dtype}, K = {cell.key_dim}, V = {cell.value_dim}: {inputs}"
         found.setdefault(title, Panel(title)).rows.setdefault(cell, {})[record.library] = record
     return list(found.values())
 

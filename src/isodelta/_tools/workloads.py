@@ -10,6 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 HEADS = [(2, 8), (4, 16), (16, 16), (16, 32), (16, 48), (16, 64)]  # Qwen3.5's sizes, whole and split over GPUs
+KDA_HEADS = [(32, 32), (96, 96)]
+RULES = {"gdn": "gated_delta_rule", "kda": "kimi_delta_attention"}
 LENGTHS = {
     "1x2048": [2048],
     "1x8192": [8192],
@@ -25,12 +27,16 @@ class Prefill:
     q: Tensor  # [1, T, H, K]
     k: Tensor
     v: Tensor  # [1, T, HV, V]
-    g: Tensor  # [1, T, HV], the log decay
+    g: Tensor  # [1, T, HV] or, for KDA, [1, T, HV, K]: the log decay
     beta: Tensor
     state: Tensor  # [N, HV, K, V]
     cu_seqlens: Tensor
     lengths: list[int]
     normalize: bool  # q and k are raw, and the library must normalise them
+
+    @property
+    def rule(self) -> str:
+        return "kda" if self.g.ndim == 4 else "gdn"
 
 
 def prefill(
@@ -44,6 +50,7 @@ def prefill(
     dtype: torch.dtype = torch.bfloat16,
     device: torch.device | str = "cuda",
     seed: int = 0,
+    per_channel: bool = False,
 ) -> Prefill:
     """The distribution of FlashQLA's benchmark: three heads in four decay slowly, and the fourth never."""
     torch.manual_seed(seed)
@@ -52,8 +59,8 @@ def prefill(
         q, k = torch.randn(2, 1, total, heads, key_dim)
         if not normalize:
             q, k = F.normalize(q, dim=-1), F.normalize(k, dim=-1)
-        g = F.logsigmoid(torch.randn(1, total, v_heads)) / 16
-        g[..., torch.randperm(v_heads)[math.ceil(0.75 * v_heads) :]] = 0
+        g = F.logsigmoid(torch.randn(1, total, v_heads, *[key_dim] * per_channel)) / 16
+        g[:, :, torch.randperm(v_heads)[math.ceil(0.75 * v_heads) :]] = 0
         return Prefill(
             q=q.to(dtype),
             k=k.to(dtype),
