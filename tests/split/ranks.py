@@ -8,12 +8,14 @@ from concurrent.futures import ProcessPoolExecutor
 
 import torch
 import torch.distributed as dist
+import train_sharded
 
 import isodelta
 from isodelta import distributed
 from isodelta.compat import fla, flash_qla
 
-MEMBERS = {2: [1, 3], 3: [0, 1, 2], 4: [0, 1, 2, 3]}
+MEMBERS = {1: [0], 2: [1, 3], 3: [0, 1, 2], 4: [0, 1, 2, 3]}
+SMALL = "--steps 6 --tokens 150 --width 32 --head-dim 8 --device cpu"
 _groups = {}
 
 
@@ -142,3 +144,7 @@ def in_a_model(group, by, tokens):
         lambda x: torch.utils.checkpoint.checkpoint(block, x, use_reentrant=False),
     )
     return [torch.autograd.grad(form(v).sum(), v)[0] for form in forms]
+
+
+def example(group, by):
+    return list(train_sharded.train(group, train_sharded.parse(f"--by {by} {SMALL}".split())))

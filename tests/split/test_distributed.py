@@ -194,3 +194,10 @@ def test_compiled_checkpointed_and_changed_in_place(ranks, by):
 def test_bad_contexts(ranks, options, error, words):
     with pytest.raises(error, match=words):
         ranks.run(2, work.sharded, {"cu_seqlens": [0, 9]} | options, *[None] * 5)
+
+
+@pytest.mark.parametrize("by", ["time", "heads"])
+def test_the_example_trains_as_one_process_does(ranks, by):
+    (alone,), (sharded, _) = ranks.run(1, work.example, by), ranks.run(2, work.example, by)
+    assert alone[-1] < alone[0] - 0.3
+    assert sharded == pytest.approx(alone, rel=1e-4)

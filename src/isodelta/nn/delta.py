@@ -9,6 +9,7 @@ from torch.nn import Module, Parameter
 
 from isodelta._core import checks
 from isodelta.cache import StateCache
+from isodelta.distributed import Context
 from isodelta.nn import layouts
 from isodelta.nn.linear import Linear
 from isodelta.nn.mixing import Form, mix
@@ -39,6 +40,7 @@ class _DeltaLayer(Module):
         layer: int | None = None,
         drafts: int | Tensor = 0,
         snapshot: tuple[Tensor, Tensor] | None = None,
+        context: Context | None = None,
     ) -> Tensor:
         """[B, T, hidden_size] to the same. A token's result has the same bits however its sequence is cut or batched.
 
@@ -46,6 +48,7 @@ class _DeltaLayer(Module):
             cu_seqlens: [N + 1] offsets of N sequences that lie end to end in a batch of one.
             cache: from `new_cache`. Each sequence continues the history in its slot, and there is no backward.
             slots, layer, drafts, snapshot: as for `StateCache.extend`. `layer` may be left out if the cache has one.
+            context: x holds this rank's tokens of a sharded batch. See `isodelta.distributed`.
         """
         checks.tensor("x", x, checks.FLOATS, self.conv1d.weight.device)
         checks.rank("x", x, "B, T, hidden_size")
@@ -58,6 +61,10 @@ class _DeltaLayer(Module):
             options = {"layer": 0 if layer is None else layer, "drafts": drafts, "snapshot": snapshot}
         elif not (slots is None and layer is None and snapshot is None and isinstance(drafts, int) and drafts == 0):
             raise ValueError("slots, layer, drafts and snapshot would have no effect; they need a cache")
+        if context is not None:
+            if cache is not None or cu_seqlens is not None:
+                raise ValueError("context holds the batch's offsets; it cannot go with cu_seqlens or a cache")
+            options = {"context": context}
         layout = self.layout
         mixed = mix(self.form, *layout.project(self, x), *layout.parameters(self), cu_seqlens, cache, slots, **options)
         return layout.output(self)(mixed)

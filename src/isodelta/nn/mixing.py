@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from isodelta import distributed
 from isodelta._conv.api import causal_conv1d
 from isodelta._core import plans
 from isodelta._delta import validate as delta_validate
@@ -65,6 +66,7 @@ def mix(
     cu_seqlens: Tensor | None,
     cache: StateCache | None = None,
     slots: Tensor | None = None,
+    context: distributed.Context | None = None,
     **options: Any,
 ) -> Tensor:
     """From the projections [B, T, ...] and the parameters, shaped as models hold them, to [B, T, HV * V].
@@ -72,7 +74,9 @@ def mix(
     z gates the output, and g and beta are logits. z may also be [B, T, ..., V]. `options` are for the cache.
     """
     taps = taps.squeeze(1)
-    if cache is None:
+    if context is not None:
+        qkv, _ = distributed.causal_conv1d(qkv, taps, activation="silu", context=context)
+    elif cache is None:
         qkv, _ = causal_conv1d(qkv, taps, activation="silu", cu_seqlens=cu_seqlens)
     else:
         qkv = cache.conv(qkv, taps, None, slots, cu_seqlens=cu_seqlens, activation="silu", **options)
@@ -83,7 +87,10 @@ def mix(
     if kda := form.rule == "kda":
         g = g.unflatten(-1, (form.v_heads, form.key_dim))
     gates = Gates(A_log.flatten(), dt_bias, beta_scale=form.beta_scale, lower_bound=form.lower_bound)
-    if cache is None:
+    if context is not None:
+        sharded = distributed.kimi_delta_attention if kda else distributed.gated_delta_rule
+        o, _ = sharded(q, k, v, g, beta, gates=gates, context=context)
+    elif cache is None:
         rule = kimi_delta_attention if kda else gated_delta_rule
         o, _ = rule(q, k, v, g, beta, gates=gates, cu_seqlens=cu_seqlens)
     else:
