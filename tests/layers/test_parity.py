@@ -25,7 +25,7 @@ class Toy(torch.nn.Module):
     def __init__(self, start):
         super().__init__()
         self.embedding, self.dropout = torch.nn.Embedding(64, 64), torch.nn.Dropout()
-        self.flat, self.turned, self.some = (torch.nn.Identity() for _ in range(3))
+        self.flat, self.turned, self.some, self.sorted = (torch.nn.Identity() for _ in range(4))
         self.drift, self.after = Drift(start), torch.nn.Identity()
 
     def forward(self, tokens):
@@ -33,6 +33,7 @@ class Toy(torch.nn.Module):
         self.flat(x.view(-1, 16))
         self.turned(x.mT)
         self.some(x[tokens > 32])
+        self.sorted(x.flatten(0, 1)[tokens.flatten().argsort()])  # as experts see them
         return self.after(self.drift(x))
 
 
@@ -57,7 +58,7 @@ def test_an_exact_model_is_left_as_it_was():
     model = Toy(100)
     model.flat.eval()
     report = isodelta.parity(model, random_tokens(3, 9), step=model)
-    assert report.exact and report.first is None and report.compared == 6 and "has the bits" in str(report)
+    assert report.exact and report.first is None and report.compared == 7 and "has the bits" in str(report)
     assert model.dropout.training and not model.flat.training and not model.drift._forward_hooks
 
 

@@ -112,6 +112,14 @@ def test_masked_tokens_are_left_out(family, grad, device):
             assert_same_bits(hidden[live], after_first_block(model, row[live][None], use_cache=False)[0][0])
 
 
+def test_a_prompt_in_chunks_of_any_size():
+    model, tokens = enabled(build()), random_tokens(2, 8)
+    options = {"attention_mask": left_padded(tokens, [8, 2]), "max_new_tokens": 1}
+    options |= {"output_logits": True, "return_dict_in_generate": True}
+    whole, *cut = (model.generate(tokens, prefill_chunk_size=size, **options).logits[0] for size in (None, 1, 5))
+    assert all(relative_error(logits, whole) < 1e-5 for logits in cut)
+
+
 def test_masked_rows_get_no_output_and_give_no_gradient():
     layer, x = first_layer(enabled(build())), torch.randn(2, 9, 32)
     mask = torch.rand(2, 9) < 0.6

@@ -50,10 +50,10 @@ def run(model: Any, tokens: torch.Tensor, console: Console) -> bool:
         console.print(f"Not run: {', '.join(modes)}, since {reason}")
 
     table = Table(box=None, pad_edge=False)
-    for title in ("Mode", "Largest gap", "Mean gap", "Outputs that differ", "First to differ"):
+    for title in ("Mode", "Largest gap", "Mean gap", "Differing", "First module"):
         table.add_column(title, overflow="fold")
     for mode, result in results.items():
-        first = "none" if result.first is None else f"{result.first.module} ({result.first.kind})"
+        first = "none" if result.first is None else result.first.module
         counts = f"{len(result.differences)} of {result.compared}"
         table.add_row(mode, f"{result.max_gap:.3g}", f"{result.mean_gap:.3g}", counts, first)
     console.print(table)

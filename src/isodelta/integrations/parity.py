@@ -80,33 +80,30 @@ def parity(model: Module, tokens: Tensor, *, step: Callable[[Tensor], Tensor] | 
             raise TypeError(f"model is a {type(model).__name__}; unless it is transformers', step must be given")
         step, options = _transformers_step(model), {"use_cache": False}
 
-    rows, length = tokens.shape
     with _recording(model) as outputs:
         with torch.enable_grad():
             logits = _first_tensor(model(tokens, **options)).detach()
-        whole = outputs.take()
-        errors: dict[Site, list[Tensor]] = {site: [] for site in whole}
-        gaps, followed = [], []
-        for t in range(length):
+        whole, steps, gaps, followed = outputs.take(), [], [], []
+        for t in range(tokens.shape[1]):
             with torch.no_grad():
                 decoded = step(tokens[:, t : t + 1])
-            for site, part in outputs.take().items():
-                if site in whole and (expected := _at(whole[site], part, rows, length, t)) is not None:
-                    errors[site].append(_error(expected, part))
+            steps.append(outputs.take())
             gap = _gap(*(x.float().contiguous().log_softmax(-1) for x in (logits[:, t], decoded[:, 0])))
             gaps.append(gap.max())
             followed.append(gap.gather(1, tokens[:, t + 1 : t + 2].long()))
 
-    # A module that does not see each token once, such as an expert, cannot be compared.
-    compared = {site: torch.stack(steps).cpu() for site, steps in errors.items() if len(steps) == length}
-    differences = tuple(
-        Difference(
-            name, type(model.get_submodule(name)).__name__, int((by_token != -1).byte().argmax()), float(largest)
-        )
-        for (name, _), by_token in compared.items()
-        if (largest := by_token.max()) != -1
-    )
-    return Parity(differences, len(compared), float(torch.stack(gaps).max()), float(torch.cat(followed, 1).mean()))
+    differences, compared = [], 0
+    for (name, call), output in whole.items():
+        if pair := _by_token(output, [x.pop((name, call), None) for x in steps], len(tokens)):
+            compared += 1
+            expected, actual = (x.view(torch.int64) for x in pair)  # widening keeps unequal bits unequal
+            differs = (expected != actual).any(1)
+            # Experts see the tokens in an order of their own, which is no difference.
+            if differs.any() and not torch.equal(expected.flatten().sort().values, actual.flatten().sort().values):
+                token = int(differs.nonzero()[0])
+                kind = type(model.get_submodule(name)).__name__
+                differences.append(Difference(name, kind, token, float(_gap(*pair).max())))
+    return Parity(tuple(differences), compared, float(torch.stack(gaps).max()), float(torch.cat(followed, 1).mean()))
 
 
 def _transformers_step(model: Module) -> Callable[[Tensor], Tensor]:
@@ -114,9 +111,9 @@ def _transformers_step(model: Module) -> Callable[[Tensor], Tensor]:
 
     def step(tokens: Tensor) -> Tensor:
         output = model(tokens, use_cache=True, **cache)
-        cache.update({name: output[name] for name in ("past_key_values", "cache_params", "cache") if name in output})
-        if not cache:
+        if not (names := [name for name in ("cache", "past_key_values", "cache_params") if name in output]):
             raise TypeError(f"model is a {type(model).__name__}; it returns no cache, so step must be given")
+        cache[names[0]] = output[names[0]]
         return output.logits
 
     return step
@@ -157,22 +154,20 @@ def _first_tensor(output: Any) -> Any:
     return output if isinstance(output, Tensor) else None
 
 
-def _at(whole: Tensor, part: Tensor, rows: int, length: int, t: int) -> Tensor | None:
-    """Token t of a module's output. Tokens lie along the one axis that is `length` times that of a step's output."""
-    axes = [axis for axis, sizes in enumerate(zip(whole.shape, part.shape, strict=False)) if sizes[0] != sizes[1]]
-    if whole.ndim != part.ndim or len(axes) != 1 or not part.numel() or whole.numel() != length * part.numel():
-        return None
-    if part.shape[axis := axes[0]] == 1:
-        return whole.narrow(axis, t, 1)
-    if part.shape[axis] % rows:
-        return None
-    return whole.unflatten(axis, (rows, length, -1)).select(axis + 1, t).flatten(axis, axis + 1)  # a flattened batch
+def _by_token(whole: Tensor, parts: list[Any], rows: int) -> tuple[Tensor, Tensor] | None:
+    """A module's outputs in training and in decode, each as float64 [T, n]. None unless it sees each token once.
 
-
-def _error(expected: Tensor, actual: Tensor) -> Tensor:
-    """The largest difference, or -1 if all bits are equal."""
-    bytes_of = [x.to(expected.dtype).flatten().contiguous().view(torch.uint8) for x in (expected, actual)]
-    return torch.where((bytes_of[0] == bytes_of[1]).all(), -1, _gap(expected.double(), actual.double()).max())
+    Tokens lie along the one axis that is T times as long in training, which may be a flattened batch.
+    """
+    part, length = parts[0], len(parts)
+    if any(x is None or x.shape != part.shape for x in parts) or whole.ndim != part.ndim or whole.is_complex():
+        return None
+    axes = [axis for axis in range(whole.ndim) if whole.shape[axis] != part.shape[axis]]
+    if len(axes) != 1 or whole.shape[axis := axes[0]] != length * part.shape[axis]:
+        return None
+    outer = rows if part.shape[axis] % rows == 0 else 1
+    expected = whole.unflatten(axis, (outer, length, -1)).movedim(axis + 1, 0)
+    return expected.reshape(length, -1).double(), torch.stack(parts).reshape(length, -1).double()
 
 
 def _gap(first: Tensor, second: Tensor) -> Tensor:

@@ -48,18 +48,20 @@ def describe(
     cu_seq_lens_q: Tensor | None = None,
     seq_idx: Tensor | None = None,
 ) -> Batch:
-    """`tokens` is [B, T, ...], and the rest are transformers' arguments. Like transformers, this reads their values on
-    the host when not compiled, and takes a single token to be no padding.
+    """`tokens` is [B, T, ...], and the rest are transformers' arguments.
+
+    Like transformers, this reads their values on the host, except in a decode step or when compiled.
     """
     rows, length = tokens.shape[:2]
-    if length <= 1:
-        return PLAIN
     device, eager = tokens.device, not torch.compiler.is_compiling()
     live = None
-    if isinstance(mask, Tensor) and mask.ndim == 2:
+    if isinstance(mask, Tensor) and mask.ndim == 2 and length:
         live = mask[:, -length:].to(device, torch.bool)
         checks.shape("attention_mask", live, "B, T", (rows, length))
-        live = None if eager and live.all() else live
+    if length <= 1:
+        return PLAIN if live is None else Batch(cache_slots=torch.arange(rows, device=device).where(live[:, 0], -1))
+    if live is not None and eager and live.all():
+        live = None
 
     starts = None
     if cu_seq_lens_q is not None:

@@ -48,7 +48,8 @@ class History(LinearAttentionLayer):
 
     @staticmethod
     def of(cache: Any, index: int, form: Form, device: torch.device) -> "History":
-        if type(layer := cache.layers[index] if index < len(cache.layers) else None) is History:
+        layers = getattr(cache, "layers", ())
+        if type(layer := layers[index] if index < len(layers) else None) is History:
             return layer
         if type(layer) is not LinearAttentionLayer:
             raise TypeError(
