@@ -10,16 +10,34 @@ from pathlib import Path
 import pytest
 import torch
 from cache.streams import Model
+from compare import relative_error
 
+import isodelta
 from isodelta._core import checks
 from isodelta._delta import ops
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
 
 INTERPRETED_TESTS = [
-    "test_serving.py::test_one_mixed_batch[cpu]",
-    "test_faults.py::test_unchecked_bad_counts_leave_their_slots[fp32_24x40]",
+    "test_kernels.py::test_a_small_batch_against_the_oracle[cpu]",
+    "test_serving.py::test_copy_reads_every_source_before_it_writes[cpu-7]",
 ]
+
+
+def test_a_small_batch_against_the_oracle(device):
+    """Small enough for the interpreter: a prefill with drafts, a commit with a snapshot, and a head with its body."""
+    cache = isodelta.StateCache(2, 1, 1, 8, 8, dtype=torch.float32, device=device, conv_width=3)
+    x, weight = torch.randn(1, 136, 26, device=device), torch.randn(24, 3, device=device)
+    tokens = (*x[:, :, None, :24].split(8, 3), -x[..., 24:25].abs() / 16, x[..., 25:].sigmoid())
+    exact, _ = isodelta.reference.gated_delta_rule(*tokens)
+    convolved, _ = isodelta.reference.causal_conv1d(x[..., :24], weight)
+    one = torch.ones(1, dtype=torch.int32, device=device)
+    for start, stop, slot, drafts in ((0, 67, 1, 5), (65, 136, 1, 0), (64, 65, 0, 0)):
+        o = cache.extend(*(y[:, start:stop] for y in tokens), one * slot, drafts=drafts)
+        y = cache.conv(x[:, start:stop, :24], weight, None, one * slot, drafts=drafts)
+        assert relative_error(o, exact[:, start:stop]) < 3e-6 and relative_error(y, convolved[:, start:stop]) < 3e-7
+        if drafts:
+            cache.commit(one, one * 3, snapshot=(one * 64, one * 0))
 
 
 def test_in_the_interpreter():

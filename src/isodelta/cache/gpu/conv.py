@@ -73,6 +73,9 @@ def convolve_slots(
     drafts = entry(each_drafts, drafts_stride, sequence, live, drafts)
     position = entry(positions, positions_stride, sequence, live & leads, 0)
     target = entry(targets, targets_stride, sequence, live & leads, -1)
+    x += (start * x_step + batch * x_gap) * PLAN.unit + channel
+    step = x_step * PLAN.unit
+    opening = tl.load(x, inside & live & leads)  # a decode's one row arrives while the slot is looked up
     live &= slot >= 0
     block = storage + (slot * slot_stride + head * head_stride) * 16
     found = requests.load_cursor(block, GEOMETRY.group + piece, live & (slot < slot_count))
@@ -84,8 +87,6 @@ def convolve_slots(
     live &= ~fault
     wanted, stored = inside & live, before[0] + before[1]
 
-    x += (start * x_step + batch * x_gap) * PLAN.unit + channel
-    step = x_step * PLAN.unit
     ring = typed(block + GEOMETRY.conv_at, dtype) + own
     taps, base = stages.load_filter(weight, bias, channel, inside & (first < length), PLAN)
     history = stages.load_history(x, step, first, wanted, None, 0, live, PLAN)
@@ -108,5 +109,6 @@ def convolve_slots(
     if leads & live:
         tl.debug_barrier()  # the thread that overwrites a value need not be the one that read it
         requests.store_cursor(block, GEOMETRY.group + piece, after, live)
-        for new in range(tl.maximum(length - (LAG + drafts), 0), length):
+        tl.store(ring + stored % ROWS * OWN, opening, inside & (length <= LAG + drafts))
+        for new in range(tl.maximum(length - (LAG + drafts), 1), length):
             tl.store(ring + (stored + tl.cast(new, tl.int32)) % ROWS * OWN, tl.load(x + new * step, inside), inside)
