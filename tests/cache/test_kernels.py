@@ -55,7 +55,7 @@ def test_compiles_with_wide_loads_and_no_spills(target, rule, monkeypatch):
 
     monkeypatch.setattr(ops, "choose_path", lambda *_: "portable")
     monkeypatch.setattr(checks, "values_wanted", lambda _: False)
-    monkeypatch.setattr(forward, "forward", lambda _: None)
+    monkeypatch.setattr(forward, "forward", lambda *_, **__: None)
     model = Model(torch.device("cpu"), torch.bfloat16, 128, 128, rule)
     cache, slots = model.cache(2), model.indices([0])
     with compiling_for(target) as kernels:

@@ -203,22 +203,28 @@ def chain(
         layout = (checkpoint_count, checkpoint_slot, checkpoint_key, checkpoint_value)
         entries += (first // TILE + n) * entry_stride
 
-    for tile in tl.range(begin, end, num_stages=STAGES):
-        done = tl.cast(tile, tl.int64) * TILE
-        tokens = tl.minimum(size - done, TILE).to(tl.int32)
+    while begin < end:  # from checkpoint to checkpoint, which keeps them out of the pipelined loop
+        stop = end
         if checkpoints is not None:
-            _checkpoint(checkpoints, layout, entries + tile * entry_stride, computed, value, state, K, V)
-        q_now, k_now = q + tiles.aligned(done * q_token, K), k + tiles.aligned(done * k_token, K)
-        values = tiles.load_rows(v + tiles.aligned(done * v_token, V), v_token, tokens, value, V)
-        solved, scaled = matrices + (place + done) * tiles.TRIANGLE, scales + (place + done) * tiles.SCALES
-        if writers is None:
-            state, output = step(state, q_now, k_now, q_token, k_token, values, solved, scaled, tokens, K)
-        else:
-            written, decay = writers + tiles.aligned(done * k_token, K), decays + done // TILE * v_heads * K
-            state, output = step_by_channel(
-                state, q_now, k_now, written, k_token, decay, values, solved, scaled, tokens, K
-            )
-        tiles.store_transposed(out + tiles.aligned(done * out_token, V), out_token, tokens, value, output, V)
+            _checkpoint(checkpoints, layout, entries + begin * entry_stride, computed, value, state, K, V)
+            later = begin + 1 + tl.arange(0, 128)
+            due = tl.load(entries + later * entry_stride, later < end, 0) >= 0
+            stop = tl.min(tl.where(due, later, begin + 128))
+        for tile in tl.range(begin, stop, num_stages=STAGES):
+            done = tl.cast(tile, tl.int64) * TILE
+            tokens = tl.minimum(size - done, TILE).to(tl.int32)
+            q_now, k_now = q + tiles.aligned(done * q_token, K), k + tiles.aligned(done * k_token, K)
+            values = tiles.load_rows(v + tiles.aligned(done * v_token, V), v_token, tokens, value, V)
+            solved, scaled = matrices + (place + done) * tiles.TRIANGLE, scales + (place + done) * tiles.SCALES
+            if writers is None:
+                state, output = step(state, q_now, k_now, q_token, k_token, values, solved, scaled, tokens, K)
+            else:
+                written, decay = writers + tiles.aligned(done * k_token, K), decays + done // TILE * v_heads * K
+                state, output = step_by_channel(
+                    state, q_now, k_now, written, k_token, decay, values, solved, scaled, tokens, K
+                )
+            tiles.store_transposed(out + tiles.aligned(done * out_token, V), out_token, tokens, value, output, V)
+        begin = stop
 
     at = carry + ((window + 1) % 2 * v_heads + head) * (K * V)
     states.store(at, (1, K), computed & (window < closes), value, state, K, V)

@@ -26,7 +26,8 @@ class Decayed(NamedTuple):
     decays: Tensor
 
 
-def forward(call: Call) -> None:
+def forward(call: Call, short: bool = False) -> None:
+    """`short` sequences have too few tiles for a pipeline, whose buffers would keep other blocks off the SM."""
     batch, length, heads, key_dim = call.q.shape
     _, _, v_heads, value_dim = call.v.shape
     if batch == 0:
@@ -57,7 +58,7 @@ def forward(call: Call) -> None:
             *(*rows, matrices, scales, sequence_table, carry, *by_channel, *pools),
             *(call.checkpoint_rows, first_stride(call.checkpoint_rows), _rows(call.checkpoints), *strides),
             *(length, v_heads, v_heads // heads, window, size, windows - 1, *pool_strides),
-            *(key_dim, value_dim, blocks.width, blocks.stages),
+            *(key_dim, value_dim, blocks.width, 1 if short else blocks.stages),
             num_warps=blocks.warps,
             num_stages=1,
         )

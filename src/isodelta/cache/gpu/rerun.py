@@ -59,7 +59,7 @@ def extend(job: Extend) -> None:
     for i, part in enumerate(parts[: 1 + bodies]):
         part.initial, part.initial_slots, part.spans = states, records[:, i], spans[i]
         part.checkpoints, part.checkpoint_rows = states, marks[i]
-        forward.forward(part)
+        forward.forward(part, short=i == 0)
     scatter(
         (count * v_heads, 1, 1), records, all_out, room, out, *forward.row_strides(out), int(call.cu_seqlens is None),
         batch.storage, *requests.outer_strides(batch.storage), v_heads, geometry,
