@@ -5,7 +5,6 @@ every chunk is copied into fresh fp32 buffers of one fixed shape, batched produc
 the only functions used are exp, log, log1p and those that IEEE 754 defines.
 """
 
-import contextlib
 import itertools
 import math
 from collections.abc import Iterator
@@ -15,6 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from isodelta._core.rows import plain_fp32
 from isodelta._delta import cpu_channels
 from isodelta._delta.call import EPSILON, GATE_FLOOR, TILE, Call, GateForm
 from isodelta._delta.grads import sigmoid, softplus
@@ -22,6 +22,7 @@ from isodelta._delta.grads import sigmoid, softplus
 CHUNK = TILE // 2  # tokens; on a CPU the smaller triangles save more than the extra steps cost
 _BLOCK_FLOATS = 2**20  # about what one thread works on at a time, so that it stays in cache; no effect on the bits
 _NEGLIGIBLE = -80.0  # a smaller log decay counts as a reset: subnormal numbers are slow
+_IDENTITY = torch.eye(CHUNK, dtype=torch.float32, device="cpu")
 
 
 class Sequence(NamedTuple):
@@ -86,7 +87,9 @@ class Window:
         return rows.to(dtype, memory_format=torch.contiguous_format, copy=True)
 
     def load(self, x: Tensor) -> Tensor:
-        return self.cut(x[self.index], _padded(x.shape[3]), torch.float32)
+        """[chunks, streams, CHUNK, padded width]."""
+        width = _padded(x.shape[3])
+        return self.cut(x[self.index], width, torch.float32).view(len(self.chunks), -1, CHUNK, width)
 
     def store(self, x: Tensor, chunks: Tensor) -> None:
         """The inverse of `load`."""
@@ -108,21 +111,6 @@ def forward(call: Call) -> None:
             _keep_checkpoints(call, group, state)
             if call.final is not None:
                 write_states(call.final, _slots(group, call.final_slots), state)
-
-
-@contextlib.contextmanager
-def plain_fp32() -> Iterator[None]:
-    """Autocast and `set_float32_matmul_precision` would each round the products' operands."""
-    precision = torch._C._get_fp32_precision_getter("mkldnn", "matmul")
-    reduced = precision in ("bf16", "tf32")
-    try:
-        if reduced:
-            torch._C._set_fp32_precision_setter("mkldnn", "matmul", "ieee")
-        with torch._C._DisableAutocast():
-            yield
-    finally:
-        if reduced:
-            torch._C._set_fp32_precision_setter("mkldnn", "matmul", precision)
 
 
 # The schedule. Nothing here affects the bits.
@@ -254,7 +242,7 @@ def product(a: Tensor, b: Tensor, into: Tensor | None = None, sign: int = 1) -> 
 
 
 def measure(call: Call, window: Window) -> Terms:
-    q, k = window.load(call.q).flatten(0, 2), window.load(call.k).flatten(0, 2)
+    q, k = window.load(call.q).flatten(0, 1), window.load(call.k).flatten(0, 1)
     q_length = k_length = None
     if call.normalize:
         q_length, k_length = ((x * x).sum(2, keepdim=True).add_(EPSILON).sqrt_() for x in (q, k))
@@ -265,8 +253,7 @@ def measure(call: Call, window: Window) -> Terms:
     decayed = _decayed_by_channel if call.per_channel else _decayed
     beta, between, since_start, until_end, scores, overlaps = decayed(call, window, q, k)
     # LAPACK is column-major: in the transposed system nothing is copied.
-    identity = torch.eye(CHUNK, dtype=k.dtype, device=k.device)
-    inverse = torch.linalg.solve_triangular((overlaps * beta).mT, identity, upper=True, unitriangular=True).mT
+    inverse = torch.linalg.solve_triangular((overlaps * beta).mT, _IDENTITY, upper=True, unitriangular=True).mT
     q, k = q.unsqueeze(1), k.unsqueeze(1)
     return Terms(q, k, q_length, k_length, beta, between, since_start, until_end, scores, overlaps, inverse)
 
@@ -298,20 +285,28 @@ def _decayed_by_channel(call: Call, window: Window, q: Tensor, k: Tensor) -> tup
     return beta.view(count, -1, CHUNK, 1), between, weights[:, :, -2], weights[:, :, -1], scores, overlaps
 
 
-def chunks_of(terms: Terms, window: Window) -> Chunks:
+def chunks_of(terms: Terms, window: Window, doubled: bool = False) -> Chunks:
+    """`doubled` repeats a lone stream."""
     e, f = terms.since_start, terms.until_end
     parts = (terms.k * e, terms.q * e, terms.k * f, terms.inverse * terms.beta.mT, terms.scores, e[:, :, -1:].mT)
-    return Chunks(*(x.view(len(window.chunks), -1, x.shape[2], x.shape[3]) for x in parts))
+    if doubled:
+        return Chunks(*(x.expand(-1, 2, -1, -1) for x in parts))
+    return Chunks(*(x.view(len(window.chunks), -1, *x.shape[2:]) for x in parts))
 
 
 def _run_window(call: Call, window: Window, states: Tensor) -> None:
     """The chain: advances `states` in place, and stores the output."""
-    state, outputs = states.flatten(0, 1), []
-    parts = (window.load(call.v).flatten(1, 2), *chunks_of(measure(call, window), window))
-    for chunk, *step in zip(window.chunks, *(x.unbind() for x in parts), strict=True):
-        v, read_keys, queries, write_keys, solved, scores, decay = step
-        _keep_checkpoints(call, window.sequences, states, chunk * CHUNK)
-        written = product(solved, product(read_keys, state, v, -1))
-        outputs.append(product(scores, written, product(queries, state)))
-        product(write_keys.mT, written, state.mul_(decay))
-    window.store(call.out, torch.stack(outputs) if len(outputs) > 1 else outputs[0])
+    state, values, outputs = states.flatten(0, 1), window.load(call.v), []
+    if lone := state.shape[0] == 1:  # doubled once here, and not by every product
+        state, values = torch.cat((state, state)), torch.cat((values, values), 1)
+    chunks, current = chunks_of(measure(call, window), window, lone), state[None, :1] if lone else states
+    for chunk, v, *step in zip(window.chunks, *(x.unbind() for x in (values, *chunks)), strict=True):
+        read_keys, queries, write_keys, solved, scores, decay = step
+        _keep_checkpoints(call, window.sequences, current, chunk * CHUNK)
+        written = torch.bmm(solved, v.baddbmm_(read_keys, state, alpha=-1))
+        outputs.append(torch.bmm(queries, state).baddbmm_(scores, written))
+        state.mul_(decay).baddbmm_(write_keys.mT, written)
+    out = torch.stack(outputs) if len(outputs) > 1 else outputs[0][None]
+    if lone:
+        states.copy_(current)
+    window.store(call.out, out[:, :1] if lone else out)

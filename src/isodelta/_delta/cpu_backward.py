@@ -14,6 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from isodelta._core.rows import plain_fp32
 from isodelta._delta import cpu, cpu_channels
 from isodelta._delta.call import Call
 from isodelta._delta.cpu import CHUNK, Window, product
@@ -23,7 +24,7 @@ _SPAN = 8  # chunks in a window, at least: one state is kept for each window, an
 
 
 def backward(call: Call, grads: Grads) -> None:
-    with torch.inference_mode(), cpu.plain_fp32():
+    with torch.inference_mode(), plain_fp32():
         for group in cpu.groups(call, cpu.requests(call, *grads[:5])):
             state, starts = cpu.load_states(call, group, call.initial), []
             for window in cpu.windows(call, group, _SPAN):
@@ -39,19 +40,19 @@ def backward(call: Call, grads: Grads) -> None:
 
 def _replay(chunks: cpu.Chunks, values: Tensor, states: Tensor) -> list[Tensor]:
     """Advances `states`. Returns each chunk's first state, R and U. `values` become R."""
-    state, before, written = states[: values.shape[1]].flatten(0, 1), [], []
-    for i, v in enumerate(values.flatten(1, 2)):
+    state, before, written = states.flatten(0, 1)[: values.shape[1]], [], []
+    for i, v in enumerate(values):
         before.append(state.clone())
         written.append(product(chunks.solved[i], product(chunks.read_keys[i], state, v, -1)))
         product(chunks.write_keys[i].mT, written[-1], state.mul_(chunks.decay[i]))
-    return [torch.cat(before), values.flatten(0, 2), torch.cat(written)]
+    return [torch.cat(before), values.flatten(0, 1), torch.cat(written)]
 
 
 def _rewind(chunks: cpu.Chunks, terms: cpu.Terms, d_out: Tensor, d_states: Tensor) -> list[Tensor]:
     """Takes `d_states` back to the window's start. Returns the gradient of each chunk's last state, and Z."""
-    d_state, after, solved = d_states[: d_out.shape[1]].flatten(0, 1), [], []
+    d_state, after, solved = d_states.flatten(0, 1)[: d_out.shape[1]], [], []
     inverse, beta = terms.inverse.view_as(chunks.solved), terms.beta.view(len(d_out), -1, CHUNK, 1)
-    for i, d_o in reversed(list(enumerate(d_out.flatten(1, 2)))):
+    for i, d_o in reversed(list(enumerate(d_out))):
         after.append(d_state.clone())
         d_written = product(chunks.scores[i].mT, d_o, product(chunks.write_keys[i], d_state))
         solved.append(product(inverse[i].mT, d_written))
@@ -122,7 +123,7 @@ def _run_window(call: Call, grads: Grads, window: Window, states: Tensor, d_stat
     group = terms.beta.shape[1]
     q, k = (x.expand(-1, group, -1, -1).flatten(0, 1) for x in (terms.q, terms.k))
     beta, _, since_start, until_end, _, overlaps = (x.flatten(0, 1) for x in terms[4:10])
-    d_out, d_v = d_out.flatten(0, 2), z * beta
+    d_out, d_v = d_out.flatten(0, 1), z * beta
     partial = _Partial(
         product(d_out, state.mT).mul_(since_start),
         product(d_v, state.mT).mul_(-since_start),
@@ -137,7 +138,7 @@ def _run_window(call: Call, grads: Grads, window: Window, states: Tensor, d_stat
     d_q, d_k = (sum(x.unflatten(0, (-1, group)).unbind(1)[1:], x[::group]) for x in (d_q, d_k))
     d_q *= call.scale
     if terms.q_length is not None and terms.k_length is not None:
-        unit_q, unit_k = window.load(call.q).flatten(0, 2) / terms.q_length, terms.k[:, 0]
+        unit_q, unit_k = window.load(call.q).flatten(0, 1) / terms.q_length, terms.k[:, 0]
         d_q = (d_q - unit_q * _dots(unit_q, d_q)) / terms.q_length
         d_k = (d_k - unit_k * _dots(unit_k, d_k)) / terms.k_length
     targets = (grads.q, grads.k, grads.v, grads.g if call.per_channel else grads.g[..., None], grads.beta[..., None])

@@ -87,7 +87,9 @@ def values(call: Call) -> None:
         if call.initial_slots is not None:
             slots = torch.where(call.initial_slots < 0, -1, slots)
         checks.slots("the final state's slots", slots, len(call.final), written=True)
-    if call.gates.A_log is None:
+    if call.g.numel() == 0:
+        return
+    if call.gates.A_log is None and (call.gates.linear or not call.g.max().item() <= 0):  # picking rows is slow
         g = call.g[live_rows(call)]
         if call.gates.linear and (wrong := g[(g < 0) | (g > 1)]).numel():
             raise ValueError(
@@ -95,7 +97,7 @@ def values(call: Call) -> None:
             )
         if not call.gates.linear and (wrong := g[g > 0]).numel():
             raise ValueError(f"g holds {wrong[0]:.4g}; it is a log decay, so it must be at most 0")
-    if call.gates.beta_scale is None:
+    if call.gates.beta_scale is None and not call.beta.min().item() >= 0:
         beta = call.beta[live_rows(call)]
         if (wrong := beta[beta < 0]).numel():
             raise ValueError(
