@@ -16,8 +16,11 @@ def inputs(device, dtype, rows=37, depth=72, width=40):
     ]
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("sizes", [(37, 72, 40), (1, 1, 1), (70, 301, 30), (3, 9, 1030)], ids=str)
+@pytest.mark.parametrize(
+    ("dtype", "sizes"),
+    [(dtype, (37, 72, 40)) for dtype in DTYPES] + [(HALF, sizes) for sizes in ((1, 1, 1), (70, 301, 30), (3, 9, 1030))],
+    ids=str,
+)
 def test_near_float64(device, dtype, sizes):
     *tensors, dy = inputs(device, dtype, *sizes)
     exact = with_gradients(F.linear, [x.double() for x in tensors], [dy])

@@ -9,8 +9,7 @@ DOCS = Path(__file__).parents[2] / "docs"
 
 
 @pytest.mark.parametrize(
-    "page",
-    ["../README.md", "api.md", "same-bits.md", "compat.md", "norms.md", "convolution.md", "rope.md", "serving.md"],
+    "page", ["../README.md", *sorted(page.name for page in DOCS.glob("*.md") if b"```python" in page.read_bytes())]
 )
 def test_snippets_run(page):
     snippets = re.findall(r"^```python\n(.*?)^```$", (DOCS / page).read_text(), re.DOTALL | re.MULTILINE)

@@ -34,4 +34,4 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if bias is not None:
         checks.tensor("bias", bias, FLOATS, x.device)
         checks.shape("bias", bias, "N", (width,))
-    return (ops.forward_op if library.needs_dispatch(x, weight, bias) else ops.forward)(x, weight, bias)
+    return ops.apply(x, weight, bias)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from isodelta._core import library
+from isodelta._core import library, plans
 from isodelta._linear import cpu
 
 
@@ -51,10 +51,29 @@ def _differentiate(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
     x, weight = ctx.saved_tensors
     want_x, want_weight, want_bias = ctx.needs_input_grad
     return (
-        forward_op(dy, weight.T, None) if want_x else None,
-        forward_op(_matrix(dy).T, _matrix(x).T, None) if want_weight else None,
+        apply(dy, weight.T, None) if want_x else None,
+        apply(_matrix(dy).T, _matrix(x).T, None) if want_weight else None,
         _matrix(dy).sum(0, dtype=torch.float32).to(ctx.bias_dtype) if want_bias else None,
     )
 
 
 torch.library.register_autograd("isodelta::linear", _differentiate, setup_context=_save)
+_planned_forward = plans.planned(forward)
+
+
+class _Eager(torch.autograd.Function):
+    """The operator's autograd without the dispatcher's host time."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        y = _planned_forward(*inputs)
+        _save(ctx, inputs, y)
+        return y
+
+    backward = staticmethod(_differentiate)
+
+
+def apply(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if not library.needs_dispatch(x, weight, bias):
+        return _planned_forward(x, weight, bias)
+    return (forward_op if library.needs_dispatch(x, weight, bias, autograd=False) else _Eager.apply)(x, weight, bias)

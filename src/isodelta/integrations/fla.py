@@ -43,25 +43,25 @@ def _register() -> None:
             return _enabled
 
     for theirs, ours in ((chunk_gated_delta_rule, adapters.chunk_gated_delta_rule), (chunk_kda, adapters.chunk_kda)):
-        backends.register(theirs, backend=Backend, verifier=_verifier(theirs))(_lenient(ours))
+        adapted = _Adapted(ours)
+        backends.register(theirs, backend=Backend, verifier=adapted.verify)(adapted)
 
 
-def _verifier(function: Callable[..., Any]) -> Callable[..., tuple[bool, str | None]]:
-    place = list(inspect.signature(function).parameters).index("cp_context")
+class _Adapted:
+    """An adapter, as lenient as FLA: it ignores keywords that it does not know or use, and models count on that."""
 
-    def verify(*arguments: Any, cp_context: object = None, **_: Any) -> tuple[bool, str | None]:
-        if cp_context is None and (len(arguments) <= place or arguments[place] is None):
-            return True, None
-        return False, "FLA's cp_context describes FLA's own exchange of states"
+    def __init__(self, adapter: Callable[..., Any]) -> None:
+        self.adapter, self.names = adapter, inspect.signature(adapter).parameters.keys()
 
-    return verify
+    def _named(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> dict[str, Any]:
+        positional = dict(zip(self.names, arguments, strict=False))
+        return dict(positional, **{name: value for name, value in keywords.items() if name in self.names})
 
+    def verify(self, *arguments: Any, **keywords: Any) -> tuple[bool, str]:
+        return self._named(arguments, keywords).get("cp_context") is None, "only FLA can use its cp_context"
 
-def _lenient(adapter: Callable[..., Any]) -> Callable[..., Any]:
-    """FLA ignores keywords that it does not know or use, and models count on that to pass it all of theirs."""
-    known = inspect.signature(adapter).parameters.keys()
-
-    def call(*arguments: Any, **keywords: Any) -> Any:
-        return adapter(*arguments, **{name: value for name, value in keywords.items() if name in known})
-
-    return call
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        named = self._named(arguments, keywords)
+        if not named.get("use_gate_in_kernel"):
+            named |= {"A_log": None, "dt_bias": None}
+        return self.adapter(**named)
