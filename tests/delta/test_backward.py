@@ -69,6 +69,19 @@ def test_repeated_keys(any_kind, noise):
     assert_accurate(x, None, any_kind.states(1), slack=25)  # in bf16, FLA's error in dbeta
 
 
+@pytest.mark.parametrize("noise", [0, 0.01])
+def test_a_key_repeated_8192_times(device, noise):
+    """The fp32 CPU path stands in for the oracle, which would keep a state for each token."""
+    kind = Kind(device, torch.bfloat16, 128, 128)
+    x, state = kind.tokens(8192, 1).with_gates(0, 1), kind.states(1)
+    x = x._replace(k=(x.k[:, :1] + noise * torch.randn_like(x.k, dtype=torch.float32)).to(x.k.dtype))
+    x.beta[..., :2], x.g[..., ::2] = 0.85, -1e-3
+    seeds = upstream(x, state)
+    expected = gradients(x.map(lambda t: t.cpu().float()), None, state.cpu(), seeds)
+    for name, *pair in zip(NAMES, gradients(x, None, state, seeds), expected, strict=False):
+        assert relative_error(*pair) < 0.03, name
+
+
 def test_any_norm(any_kind):
     x = any_kind.tokens(150).with_unit_rows()
     q, k = ((t * 10 ** (4 * torch.rand_like(t[..., :1]) - 2)) for t in x[:2])
@@ -108,6 +121,29 @@ def test_gate_gradients_under_strong_decay(kind):
     assert not ours[3][:, 0].any()
     for head in range(4):
         assert relative_error(ours[3][..., head], exact[3][..., head]) <= 4 * TOLERANCE[kind.dtype]
+
+
+def test_fused_gates_under_strong_decay(kind):
+    """The weak head stays apart, since its gradients would hide the errors of the others."""
+    x = kind.tokens(400)
+    x = x._replace(g=(torch.randn_like(x.g) + 1).to(kind.dtype), beta=torch.randn_like(x.g).to(kind.dtype))
+    rates = torch.tensor([16, 16, 8, 0.1], device=kind.device)
+    ours, exact = both(x, None, kind.states(1) * 0, gates=((rates.log(), torch.zeros_like(rates)), {}))
+    for head in range(4):
+        assert relative_error(ours[3][..., head], exact[3][..., head]) <= 4 * TOLERANCE[kind.dtype]
+        # The parameters' gradients are sums of either sign, so their errors go with the length of the terms.
+        terms = exact[3][..., head].double().cpu()
+        for actual, expected in zip(ours[6:], exact[6:], strict=True):
+            assert abs(actual[head].item() - expected[head].item()) <= 8 * TOLERANCE[kind.dtype] * terms.norm()
+
+
+def test_tokens_without_strength_or_history(kind):
+    x = kind.tokens(200)
+    x.beta[:, 5::9], x.beta[:, 7], x.g[:, 3::50] = 0, 1e-12, -math.inf
+    ours, exact = both(x, None, kind.states(1))
+    assert not ours[2][:, 5::9].any() and not ours[3][:, 3::50].any()
+    assert relative_error(ours[2][:, 7], exact[2][:, 7]) <= 2 * TOLERANCE[kind.dtype]
+    assert relative_error(ours[4][:, 5::9], exact[4][:, 5::9]) <= 2 * TOLERANCE[kind.dtype]
 
 
 @pytest.mark.parametrize(
@@ -195,6 +231,13 @@ def test_padding_and_empty_sequences(kind, fused):
     torch.testing.assert_close(actual[6:], expected[6:])
 
 
+@pytest.mark.parametrize(("length", "offsets"), [(0, [0, 0]), (0, [0, 0, 0]), (5, [2, 2]), (5, [0])], ids=str)
+def test_no_tokens_in_any_sequence(kind, length, offsets):
+    x, state = kind.tokens(length), kind.states(len(offsets) - 1)
+    seeds = upstream(x, state)
+    assert_same_results(gradients(x, offsets, state, seeds), (*x.map(torch.zeros_like), seeds[1]))
+
+
 def test_nan_stays_in_its_sequence(kind):
     x, state = kind.tokens(170), kind.states(3)
     seeds = upstream(x, state)
@@ -225,6 +268,17 @@ def test_states_of_more_than_2_to_the_31_elements():
     d_out, d_final = upstream(x, state)
     tokens = Tokens(*gradients(x, [0, start, start + 200], state, (d_out, d_final))[:5])
     alone = gradients(x.cut(start, None), None, state[1:], (d_out[:, start:], d_final[1:]))
+    assert_same_results(tokens.cut(start, None), alone[:5])
+
+
+@pytest.mark.gpu
+def test_activations_of_more_than_2_to_the_31_elements():
+    needs_memory(48)
+    kind = Kind(torch.device("cuda", 0), torch.bfloat16, 128, 128)
+    x, offsets, state = kind.tokens(17 * 16384, 1, 64), offsets_of([16384] * 17), kind.states(17, 64)
+    (d_out, d_final), start = upstream(x, state), offsets[-2]
+    tokens = Tokens(*gradients(x, offsets, state, (d_out, d_final))[:5])
+    alone = gradients(x.cut(start, None), None, state[-1:], (d_out[:, start:], d_final[-1:]))
     assert_same_results(tokens.cut(start, None), alone[:5])
 
 
