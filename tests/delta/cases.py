@@ -46,14 +46,15 @@ class Kind(NamedTuple):
     dtype: torch.dtype
     key_dim: int
     value_dim: int
+    per_channel: bool = False
 
     def tokens(self, length, heads=2, v_heads=4, batch=1):
         """Raw Gaussian rows. Every fourth head never decays, and the others do slowly."""
         q, k = torch.randn(2, batch, length, heads, self.key_dim, dtype=self.dtype, device=self.device)
         v = torch.randn(batch, length, v_heads, self.value_dim, dtype=self.dtype, device=self.device)
-        g = F.logsigmoid(torch.randn(batch, length, v_heads, device=self.device)) / 16
-        g[..., 3::4] = 0
-        return Tokens(q.clone(), k.clone(), v, g, torch.randn_like(g).sigmoid())
+        g = F.logsigmoid(torch.randn(*v.shape[:3], *[self.key_dim] * self.per_channel, device=self.device)) / 16
+        g[:, :, 3::4] = 0
+        return Tokens(q.clone(), k.clone(), v, g, torch.randn(v.shape[:3], device=self.device).sigmoid())
 
     def states(self, count, v_heads=4):
         return torch.randn(count, v_heads, self.key_dim, self.value_dim, device=self.device)
@@ -66,7 +67,11 @@ def offsets_of(lengths):
     return [0, *itertools.accumulate(lengths)]
 
 
-def run(x, offsets=None, state=None, rule=isodelta.gated_delta_rule, **options):
+def either_rule(*tokens, library=isodelta, **options):
+    return (library.kimi_delta_attention if tokens[3].ndim == 4 else library.gated_delta_rule)(*tokens, **options)
+
+
+def run(x, offsets=None, state=None, rule=either_rule, **options):
     """`offsets` default to one sequence, and `state` to zeros."""
     if not isinstance(offsets, torch.Tensor):
         offsets = torch.tensor(offsets or [0, x.q.shape[1]], dtype=torch.int32, device=x.q.device)
@@ -83,7 +88,7 @@ def exact_rule(*tokens, gates=None, **options):
         if gates is not None:
             bias = None if gates.dt_bias is None else gates.dt_bias.cpu()
             gates = dataclasses.replace(gates, A_log=gates.A_log.cpu(), dt_bias=bias)
-    return isodelta.reference.gated_delta_rule(*tokens, gates=gates, **options)
+    return either_rule(*tokens, library=isodelta.reference, gates=gates, **options)
 
 
 def oracle(*arguments, **options):

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from compare import assert_same_bits, relative_error
-from delta.cases import Kind, Tokens, assert_same_results, exact_rule, needs_memory, offsets_of, run
+from delta.cases import Kind, Tokens, assert_same_results, either_rule, exact_rule, needs_memory, offsets_of, run
 
 import isodelta
 from isodelta._delta.call import Call, GateForm
@@ -21,7 +21,7 @@ def upstream(x, state):
     return torch.randn_like(x.v), torch.randn_like(state, dtype=torch.float32)
 
 
-def gradients(x, offsets, state, seeds, rule=isodelta.gated_delta_rule, gates=None, **options):
+def gradients(x, offsets, state, seeds, rule=either_rule, gates=None, **options):
     """Of the tokens, the state and the gates' parameters. `gates` are the arguments of `Gates`."""
     exact = rule is exact_rule
     parameters, gate_options = gates or ((), None)
