@@ -19,7 +19,7 @@ from isodelta._delta.hopper.step.stored import Storage
 
 _Arguments = collections.namedtuple("_Arguments", gated_delta_step.arg_names)  # type: ignore[misc]
 
-_FIRST, _AHEAD = 3, 2  # blocks for each SM
+_FIRST, _AHEAD, _ROWS, _EARLY = 3, 1, 1, 1000  # blocks for each SM
 _NEVER = 2**31 - 1
 _GRID_HEIGHT = 65535
 
@@ -67,7 +67,7 @@ def _plan(device: int, *description: Any) -> _Plan:
     heads, packed, sequences, tokens = step.batch.bundles, step.batch.offsets is not None, *step.batch[:2]
     multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count
     first, distance = (-int(-n * multiprocessors // heads) for n in (_FIRST, _AHEAD))
-    step = step._replace(ahead=Lookahead(first, distance, -(-tokens // max(sequences, 1)) if packed else tokens))
+    step = step._replace(ahead=Lookahead(first, distance, _ROWS, -int(-_EARLY * multiprocessors // heads)))
     depth = -(-(sequences + packed) // _GRID_HEIGHT)
     grid = heads, -(-(sequences + packed) // depth), depth
     launch = driver.Launch(_program(variant_of(step), device), [(grid, step)])
@@ -98,7 +98,7 @@ def arguments(geometry: Geometry, drafts: int, forms: tuple[Any, ...], *options:
         above = _NEVER
     long = spans.Spans(Pointer(len(forms) + 1, torch.int32), above)
     asked = requests.Requests(slots, each, drafts, positions, targets)
-    step = requests.Tokens(q, k, v, out), plain.gates, batch, asked, storage, Lookahead(0, 0, 0), long, *plain[-2:]
+    step = requests.Tokens(q, k, v, out), plain.gates, batch, asked, storage, Lookahead(0, 0, 0, 0), long, *plain[-2:]
 
     if packed:
         offsets = Indices(long.table, spans.WIDTH.value)

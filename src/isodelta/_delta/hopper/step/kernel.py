@@ -11,11 +11,11 @@ from triton.experimental.gluon import language as gl
 
 from isodelta._delta.hopper import chain, copies, inverse, mma, prepare, ptx, record
 from isodelta._delta.hopper.copies import Gates, PerToken
-from isodelta._delta.hopper.fragments import MATRIX, blend, halves, load_transposed, load_vector, narrow, store_block
+from isodelta._delta.hopper.fragments import MATRIX, beside, blend, halves, load_transposed, load_vector, narrow, store_block
 from isodelta._delta.hopper.fragments import _transposed_strip as transposed_strip
 from isodelta._delta.hopper.schedule import Batch
 from isodelta._delta.hopper.step import requests, rows, stored
-from isodelta._delta.hopper.step.prefetch import Lookahead, prefetch
+from isodelta._delta.hopper.step.prefetch import Lookahead, prefetch_rest, prefetch_rows, prefetch_state
 from isodelta._delta.hopper.step.requests import Job, Requests, Tokens
 from isodelta._delta.hopper.step.spans import Spans
 from isodelta._delta.hopper.step.stored import Place, Storage
@@ -36,21 +36,6 @@ def _at(offset: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def _score(scale: gl.tensor, dtype: gl.constexpr, NORMALIZE: gl.constexpr) -> gl.tuple:
-    """The first part of prepare. Returns what `_solve` takes."""
-    vectors = _at(_VECTORS)
-    scores, row_scales, scales = prepare.score(_at(_KEYS), _at(_QUERIES), _at(_GATES), vectors, scale, dtype, NORMALIZE)
-    prepare.store_scales(_at(_RECORD), scales, dtype)
-    n, p = prepare.weigh(scores, vectors)
-    p = _settled(p)
-    inverse.store(_at(_BLOCKS), n)
-    ptx.sync_warpgroup()
-    if dtype == gl.float16 and ptx.warp() < 2:
-        copies.scale_key(_at(_KEYS), _at(_RECORD), ptx.thread_here())
-    return p, row_scales
-
-
-@gluon.jit
 def _settled(x: gl.tensor) -> gl.tensor:
     """Computed here. The compilers would put it off until its use, and hold on to its fp32 inputs."""
     x = gl.inline_asm_elementwise("// $0", "=r,0", [x], x.dtype, False, 2)
@@ -59,44 +44,49 @@ def _settled(x: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _solve(scored: gl.tuple, UPDATE: gl.constexpr, dtype: gl.constexpr) -> None:
-    """This warp's rows of `readout`, and of `update` if that is wanted."""
-    update, readout = prepare.solve(_at(_BLOCKS), ptx.warp(), scored[0], scored[1], _at(_VECTORS), dtype)
-    if UPDATE:
-        record.store_matrix(_at(_RECORD), record.UPDATE, update)
-    record.store_matrix(_at(_RECORD), record.READOUT, readout)
+def _solve(p: gl.tensor, row_scales: gl.tuple, strips: gl.tuple, folds: gl.tensor, dtype: gl.constexpr) -> None:
+    """The new strips of `readout`'s rows, and `update` if the tile is folded."""
+    warp, vectors, blocks, at = ptx.warp(), _at(_VECTORS), _at(_BLOCKS), _at(_RECORD)
+    if (warp >= strips[0]) & (warp < strips[1]):
+        for own in gl.static_range(4):
+            if warp == own:
+                readout = prepare.solve(blocks, gl.to_tensor(own), p, row_scales, vectors, dtype, own + 1)[1]
+                for _ in gl.static_range(3 - own):
+                    readout += (gl.zeros_like(readout[0]),)
+                record.store_matrix(at, record.READOUT, readout)
+        ptx.fence_copy_engine()
+    if folds:
+        record.store_matrix(at, record.UPDATE, prepare.solve(blocks, warp, p, row_scales, vectors, dtype)[0])
+        ptx.fence_copy_engine()
+    if dtype == gl.float16 and warp < 2:
+        copies.scale_key(_at(_KEYS), at, ptx.thread_here())
 
 
 @gluon.jit
-def _residual(s: gl.tensor, half: gl.constexpr) -> gl.tensor:
-    sk = mma.with_rows(s, mma.locate(_at(_KEYS)))
+def _residuals(s: gl.tuple, part: gl.constexpr) -> gl.tuple:
+    """Both halves of R for 32 tokens."""
+    keys, r = mma.locate(_at(_KEYS) + 4096 * part), ()
+    sk = mma.with_strip(s[0], keys, 2), mma.with_strip(s[1], keys, 2)
     ptx.pin()
-    v, k_scale = load_transposed(_at(_VALUES) + half * MATRIX, s.dtype), load_vector(_at(_RECORD) + record.K_SCALE, 64)
-    return _settled(chain._residual(mma.finish(sk, 0), k_scale, v, s.dtype))
-
-
-@gluon.jit
-def _read_out(r: gl.tuple, readout: gl.tensor, o: gl.tuple, part: gl.constexpr) -> gl.tuple:
-    """Add the share of 32 rows of R to both halves of O."""
-    panels = mma.locate(readout + 2 * part * record.PANEL)
-    low = mma.with_triangle_strip(halves(r[0])[part], panels, o[0])
-    high = mma.with_triangle_strip(halves(r[1])[part], panels, o[1])
-    return mma.finish(low, 0), mma.finish(high, 0)
+    k_scale = load_vector(_at(_RECORD) + record.K_SCALE + 128 * part, 32)
+    for half in gl.static_range(2):
+        v = halves(load_transposed(_at(_VALUES) + half * MATRIX, s[0].dtype))[part]
+        r += (_settled(chain._residual(mma.finish(sk[half], 1 - half), k_scale, v, v.dtype)),)
+    return r
 
 
 @gluon.jit
 def _output(s: gl.tuple, r: gl.tuple, strip: gl.tensor) -> gl.tuple:
-    """Both halves of O^T for 16 tokens."""
+    """Both halves of O^T for 16 tokens. R reaches to the end of their 32."""
     queries = mma.locate(_at(_QUERIES) + 2048 * strip)
     low, high = mma.with_strip(s[0], queries), mma.with_strip(s[1], queries)
     ptx.pin()
     q_scale = load_vector(_at(_RECORD) + record.Q_SCALE + 64 * strip, 16)
-    readout = _at(_RECORD) + record.panel(record.READOUT, 0, 0) + record.PANEL * (strip & 2)
-    readout += 2 * record.EIGHT_ROWS * (strip & 1)
-    o = _read_out(r, readout, (mma.finish(low, 0) * q_scale, mma.finish(high, 0) * q_scale), 0)
-    if strip >= 2:
-        o = _read_out(r, readout, o, 1)
-    return o
+    readout = _at(_RECORD) + record.panel(record.READOUT, r[0].shape[1] // 64, 0)
+    readout = mma.locate(readout + 2 * record.EIGHT_ROWS * (strip & 1))
+    low, high = mma.finish(low, 0) * q_scale, mma.finish(high, 0) * q_scale
+    low, high = mma.with_triangle_strip(r[0], readout, low), mma.with_triangle_strip(r[1], readout, high)
+    return mma.finish(low, 0), mma.finish(high, 0)
 
 
 @gluon.jit
@@ -112,14 +102,14 @@ def _store_output(out: PerToken, base: gl.tensor, strip: gl.tensor, o: gl.tuple)
         text: gl.constexpr = """{ .reg .b32 x<8>;
             ld.shared.v4.b32 {x0, x1, x2, x3}, [$1]; ld.shared.v4.b32 {x4, x5, x6, x7}, [$1 + $3];
             st.global.v4.b32 [$2], {x0, x1, x2, x3}; st.global.v4.b32 [$2 + 128], {x4, x5, x6, x7}; }"""
-        target = job.out + 2 * (base + row) * out.token_stride + 16 * piece
+        target = job.out + 2 * (base + row - job.start) * out.token_stride + 16 * piece
         ptx.do(text, ",r,l,n", (_at(_VALUES) + rows.in_tile(row, piece), target, MATRIX))
 
 
 @gluon.jit
-def _state_at(job: Job, position: gl.tensor, stack: Place) -> Place:
+def _state_at(job: Job, position: gl.tensor) -> Place:
     """The slot's state follows only as far as the tokens are committed."""
-    return _either(position <= job.folded, stored.in_slot(job.state), stack)
+    return _either(position <= job.folded, stored.in_slot(job.state), stored.on_stack())
 
 
 @gluon.jit
@@ -128,18 +118,18 @@ def _either(condition: gl.tensor, a: Place, b: Place) -> Place:
 
 
 @gluon.jit
-def _fold(r: gl.tuple, base: gl.tensor, stack: Place) -> None:
+def _fold(r: gl.tuple, base: gl.tensor) -> None:
     """Take the fp32 state to the tile's end."""
     dtype: gl.constexpr = r[0].dtype
     for half in range(2):
         u = mma.with_triangle(blend(half == 0, r[0], r[1]), mma.locate(_at(_RECORD)), record.UPDATE, None)
         u = narrow(mma.finish(u, 0), dtype)
-        state = stored.load(_state_at(requests.recall(_at(_JOB)), base, stack), half, dtype)
+        state = stored.load(_state_at(requests.recall(_at(_JOB)), base), half, dtype)
         state *= ptx.load_shared(_at(_RECORD) + record.DECAY)
         state = mma.finish(mma.with_columns(u, mma.locate(_at(_KEYS)), state), 0)
         job = requests.recall(_at(_JOB))
         for i in range(1 + (base + 64 == job.snapshot)):
-            place = _either(i == 0, _state_at(job, base + 64, stack), stored.in_slot(job.snapshot_state))
+            place = _either(i == 0, _state_at(job, base + 64), stored.in_slot(job.snapshot_state))
             stored.store(place, half, state, dtype)
 
 
@@ -149,31 +139,47 @@ def _replay(
 ) -> None:
     """The tile that begins at `base`."""
     dtype: gl.constexpr = tokens.out.pointer.dtype.element_ty
-    job, stack = requests.recall(_at(_JOB)), stored.on_stack()
-    rows.gather((_at(_KEYS), _at(_QUERIES), _at(_VALUES)), tokens, job, storage, base)
+    job, tile = requests.recall(_at(_JOB)), (_at(_QUERIES), _at(_KEYS), _at(_VALUES))
     if ptx.warp() == 3:
-        rows.gather_gates(_at(_GATES), gates, job, storage, base)
+        rows.gather_with_gates(tile, _at(_GATES), tokens, gates, job, storage, base)
+    else:
+        rows.gather(tile, tokens, job, storage, base)
+    rows.keep_gathered(tile, job, storage, base)
     strips = ptx.uniform(gl.maximum(job.start - base, 0) >> 4), ptx.uniform(gl.minimum(job.stop - base + 15 >> 4, 4))
     folds = ptx.uniform((base + 64 <= gl.maximum(job.stop - 1, job.folded)).to(gl.int32)) != 0
-    ptx.do("cp.async.wait_all;")
-    ptx.fence_copy_engine()
+    if folds & (base == 0) & (ptx.warp() == 1):
+        prefetch_rest(job.state, storage)
     ptx.sync_warpgroup()
 
-    scored = _score(scale, dtype, NORMALIZE)
-    if folds:
-        _solve(scored, True, dtype)
-    source = _state_at(requests.recall(_at(_JOB)), base, stack)
-    s = stored.load_rounded(source, dtype)
-    if (not folds) & (ptx.warp() >= strips[0]) & (ptx.warp() < strips[1]):
-        _solve(scored, False, dtype)
-    ptx.fence_copy_engine()
+    scores, row_scales, scales = prepare.score(tile[1], tile[0], _at(_GATES), _at(_VECTORS), scale, dtype, NORMALIZE)
+    prepare.store_scales(_at(_RECORD), scales, dtype)
+    n, p = prepare.weigh(scores, _at(_VECTORS))
+    n, p = _settled(n), _settled(p)
+    source = _state_at(requests.recall(_at(_JOB)), base)
+    s = stored.load_rounded(source, 0, dtype), stored.load_rounded(source, 1, dtype)
+    if ptx.warp() < strips[1]:
+        inverse.store(_at(_BLOCKS), n)
     ptx.sync_warpgroup()
-    r = _residual(s[0], 0), _residual(s[1], 1)
-    for strip in range(strips[0], strips[1]):
+    _solve(p, row_scales, strips, folds, dtype)
+    ptx.sync_warpgroup()
+
+    r = _residuals(s, 0)
+    for strip in range(strips[0], gl.minimum(strips[1], 2)):
         _store_output(tokens.out, base, strip, _output(s, r, strip))
-    if folds:
-        _fold(r, base, stack)
-        ptx.sync_warpgroup()
+    if strips[1] > 2:
+        later = _residuals(s, 1)
+        whole = beside(r[0], later[0]), beside(r[1], later[1])
+        for strip in range(gl.maximum(strips[0], 2), strips[1]):
+            _store_output(tokens.out, base, strip, _output(s, whole, strip))
+        if folds:
+            _fold(whole, base)
+            ptx.sync_warpgroup()
+
+
+@gluon.jit
+def _follow() -> None:
+    """Wait for the previous kernel's results, and let the next one start."""
+    ptx.do("griddepcontrol.wait; griddepcontrol.launch_dependents;")
 
 
 @gluon.jit
@@ -190,21 +196,34 @@ def gated_delta_step(
 ) -> None:
     """The grid is the value heads, by the sequences on two axes. A packed batch has one more, first, for its margins."""
     ptx.declare_shared()
+    stored.declare_stack()
     warp, sequence = ptx.warp(), gl.program_id(2) * gl.num_programs(1) + gl.program_id(1) - (batch.offsets is not None)
-    if (warp == 1) & (sequence >= 0) & (sequence < ahead.first):
-        prefetch(asked, storage, ahead, sequence, batch.sequences)
-    ptx.do("griddepcontrol.wait; griddepcontrol.launch_dependents;")
-
     if batch.offsets is not None and sequence < 0:
+        _follow()
         if warp == 0:
             requests.close_batch(tokens.out, batch, long)
     elif sequence < batch.sequences:
-        later = sequence + ahead.distance
         if warp == 0:
-            requests.admit(_at(_JOB), sequence, tokens, batch, asked, storage, long)
-        elif (warp == 1) & (later >= ahead.first) & (later < batch.sequences) & (ahead.distance > 0):
-            prefetch(asked, storage, ahead, later, batch.sequences)
-        ptx.sync_warpgroup()
-        for base in tl.range(0, ptx.uniform(requests.recall(_at(_JOB)).stop), 64, disable_licm=True):
+            guess = requests.peek_slot(asked, sequence, batch.sequences)
+            home = stored.home(storage, guess, gl.program_id(0))
+            if sequence < ahead.early:
+                prefetch_state(storage, guess, home)
+            _follow()
+            requests.admit(_at(_JOB), sequence, (guess, home), tokens.out, batch, asked, storage, long)
+            if sequence >= ahead.early:
+                prefetch_state(storage, guess, home)
+        else:
+            if (warp == 1) & (sequence < ahead.first):
+                prefetch_rows(asked, storage, ahead, sequence, batch.sequences)
+            later = sequence + ahead.distance
+            if (warp == 3) & (later >= ahead.first) & (later < batch.sequences) & (ahead.distance > 0):
+                prefetch_rows(asked, storage, ahead, later, batch.sequences)
+            _follow()
+            if warp == 2:
+                requests.post_tokens(_at(_JOB), sequence, tokens, gates, batch, storage)
+            ptx.sync_warpgroup()
+        base = 0
+        while tl.condition(base < ptx.uniform(requests.recall(_at(_JOB)).stop), disable_licm=True):
             _replay(base, tokens, gates, storage, scale, NORMALIZE)
-        rows.keep(tokens, gates, requests.recall(_at(_JOB)), storage)
+            base += 64
+        rows.keep_rest(tokens, gates, requests.recall(_at(_JOB)), storage)

@@ -11,13 +11,14 @@ from triton.experimental.gluon import language as gl
 from isodelta._delta.hopper import ptx
 from isodelta._delta.hopper.step import requests, stored
 from isodelta._delta.hopper.step.requests import Requests
-from isodelta._delta.hopper.step.stored import CHUNK, ROUNDED, Storage
+from isodelta._delta.hopper.step.stored import CHUNK, ROUNDED, Home, Storage
 
 
 class Lookahead(NamedTuple):
     first: Any  # so many sequences prefetch for themselves, while the previous kernel ends
     distance: Any  # in sequences
-    tokens: Any  # that a sequence is expected to get
+    rows: Any
+    early: Any
 
 
 @gluon.jit
@@ -27,28 +28,32 @@ def _to_l2(address: gl.tensor, size: gl.tensor) -> None:
 
 
 @gluon.jit
-def _slot(asked: Requests, sequence: gl.tensor, sequences: gl.tensor) -> gl.tensor:
-    address = asked.slots.pointer + sequence.to(gl.int64) * asked.slots.stride
-    return gl.load(address, sequence < sequences, -1, cache_modifier=".cg")
+def prefetch_state(storage: Storage, slot: gl.tensor, home: Home) -> None:
+    if requests.exists(storage, slot):
+        _to_l2(home.state, gl.to_tensor(ROUNDED * CHUNK))
 
 
 @gluon.jit
-def prefetch(asked: Requests, storage: Storage, ahead: Lookahead, sequence: gl.tensor, sequences: gl.tensor) -> None:
-    """What this head will read for the sequence, and the cursor that the next such call will start from."""
-    slot, later = _slot(asked, sequence, sequences), _slot(asked, sequence + ahead.distance, sequences)
-    if (slot >= 0) & (slot < storage.slot_count):
+def prefetch_rows(asked: Requests, storage: Storage, ahead: Lookahead, sequence: gl.tensor, sequences: gl.tensor) -> None:
+    """What this head will read of the sequence's open tile, and the cursor that the next such call will start from."""
+    slot = requests.peek_slot(asked, sequence, sequences)
+    later = requests.peek_slot(asked, sequence + ahead.distance, sequences)
+    if requests.exists(storage, slot):
         home = stored.home(storage, slot, gl.program_id(0))
         length, pending, folded, _ = requests.load_cursor(home.cursor, True)
-        _to_l2(home.state, gl.to_tensor(ROUNDED * CHUNK))
         _to_l2(home.gates & -16, 8 * storage.rows + 8 & -16)
-        wanted = (later >= 0) & (later < storage.slot_count)
-        ptx.do("@$2 prefetch.global.L2 [$1];", ",l,b", (stored.home(storage, later, gl.program_id(0)).cursor, wanted))
+        cursor = stored.home(storage, later, gl.program_id(0)).cursor
+        ptx.do("@$2 prefetch.global.L2 [$1];", ",l,b", (cursor, requests.exists(storage, later)))
 
         first, count = requests.ring_row(folded, storage), gl.maximum(length + pending - folded, 0)
-        count = gl.minimum(count, storage.rows)
+        count = gl.minimum(count, storage.rows) * ahead.rows
         before_end = gl.minimum(count, storage.rows - first)
         for i in gl.static_range(2):
             _to_l2(home[i] + 256 * first, 256 * before_end)
             _to_l2(home[i], 256 * (count - before_end))
-        if count + ahead.tokens >= 64:
-            _to_l2(home.state + ROUNDED * CHUNK, storage.state_bytes - ROUNDED * CHUNK)
+
+
+@gluon.jit
+def prefetch_rest(state: gl.tensor, storage: Storage) -> None:
+    """What a fold needs of the state."""
+    _to_l2(state + ROUNDED * CHUNK, storage.state_bytes - ROUNDED * CHUNK)

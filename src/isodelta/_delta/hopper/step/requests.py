@@ -7,7 +7,7 @@ from triton.experimental.gluon import language as gl
 
 from isodelta._delta import cursors
 from isodelta._delta.hopper import copies, ptx, schedule
-from isodelta._delta.hopper.copies import PerToken
+from isodelta._delta.hopper.copies import Gates, PerToken
 from isodelta._delta.hopper.schedule import Batch, Indices, index
 from isodelta._delta.hopper.step import spans
 from isodelta._delta.hopper.step.spans import Spans
@@ -33,49 +33,52 @@ class Requests(NamedTuple):
 
 
 class Job(NamedTuple):
-    """Positions count from the stored state. The first ten fields are addresses."""
+    """Positions count from the stored state."""
 
-    k: Any
+    k: Any  # addresses in the slot
     v: Any
     gates: Any
     state: Any
     ticket: Any
     snapshot_state: Any
-    new_q: Any  # where the call's tensors would have position 0
+    new_q: Any  # addresses of the sequence's first token in the call
     new_k: Any
     new_v: Any
     out: Any
+    new_g: Any
+    new_beta: Any
     ring_row: Any  # that holds position 0
     start: Any  # of the new tokens
     stop: Any  # of those that this kernel computes
-    folded: Any  # the state to store
+    folded: Any  # of the state to store
     end: Any
     writer: Any
-    batch_row: Any
-    shift: Any  # from a position to its token in that row
     snapshot: Any  # its position, or 0
+    crowded: Any  # whether the rows to keep must wait until the block is through
 
 
-JOB_SIZE = 10 * 8 + 9 * 4
+_NEW, _NUMBERS = gl.constexpr(6), gl.constexpr(12)  # where these kinds of field begin
+JOB_SIZE = 4 * (len(Job._fields) + _NUMBERS.value)
 
 
 @gluon.jit
-def _post(at: gl.tensor, job: Job) -> None:
-    for i in gl.static_range(len(job)):
-        if i < 10:
-            ptx.do("st.shared.b64 [$1], $2;", ",r,l", (at + 8 * i, job[i]))
+def _post(at: gl.tensor, first: gl.constexpr, fields: gl.tuple) -> None:
+    for i in gl.static_range(len(fields)):
+        if first < _NUMBERS:
+            ptx.do("st.shared.b64 [$1], $2;", ",r,l", (at + 8 * (first + i), fields[i]))
         else:
-            ptx.do("st.shared.b32 [$1], $2;", ",r,r", (at + 40 + 4 * i, job[i]))
+            ptx.do("st.shared.b32 [$1], $2;", ",r,r", (at + 8 * first + 4 * i, fields[i]))
 
 
 @gluon.jit
 def recall(at: gl.tensor) -> Job:
     """Each stage reads the job afresh, so that none of it holds a register. Loads of unused fields are dropped."""
     fields: gl.tuple = ()
-    for i in gl.static_range(10):
+    for i in gl.static_range(_NUMBERS):
         fields += (gl.inline_asm_elementwise("ld.shared.b64 $0, [$1];", "=l,r", [at + 8 * i], gl.int64, False, 1),)
-    for i in gl.static_range(10, 19):
-        fields += (gl.inline_asm_elementwise("ld.shared.b32 $0, [$1];", "=r,r", [at + 40 + 4 * i], gl.int32, False, 1),)
+    for i in gl.static_range(8):
+        address = at + 8 * _NUMBERS + 4 * i
+        fields += (gl.inline_asm_elementwise("ld.shared.b32 $0, [$1];", "=r,r", [address], gl.int32, False, 1),)
     return Job(*fields)
 
 
@@ -129,28 +132,73 @@ def close_batch(out: PerToken, batch: Batch, long: Spans) -> None:
 
 
 @gluon.jit
-def _bounds(batch: Batch, sequence: gl.tensor) -> gl.tuple:
-    """The sequence's row of the batch, its first token there, and its length: 0 from the first bad offset on."""
+def _first_token(batch: Batch, sequence: gl.tensor) -> gl.tuple:
+    """The sequence's row of the batch, and its first token there."""
     if batch.offsets is None:
-        return sequence, gl.to_tensor(0), batch.tokens
+        return sequence, gl.to_tensor(0)
     else:
-        first, last = index(batch.offsets, sequence).to(gl.int32), index(batch.offsets, sequence + 1).to(gl.int32)
-        sound, _ = schedule._survey(Batch(sequence + 1, *batch[1:]))
-        return gl.to_tensor(0), first, gl.where(sound > sequence, last - first, 0)
+        return gl.to_tensor(0), index(batch.offsets, sequence).to(gl.int32)
+
+
+@gluon.jit
+def _length(batch: Batch, sequence: gl.tensor) -> gl.tensor:
+    """It is 0 from the first bad offset on."""
+    if batch.offsets is None:
+        return batch.tokens
+    else:
+        length = (index(batch.offsets, sequence + 1) - index(batch.offsets, sequence)).to(gl.int32)
+        return gl.where(schedule._survey(Batch(sequence + 1, *batch[1:]))[0] > sequence, length, 0)
+
+
+@gluon.jit
+def post_tokens(
+    at: gl.tensor, sequence: gl.tensor, tokens: Tokens, gates: Gates, batch: Batch, storage: Storage
+) -> None:
+    batch_row, first = _first_token(batch, sequence)
+    head, addresses = gl.program_id(0), ()
+    for i in gl.static_range(6):
+        x = tokens[i] if i < 4 else gates[i - 4]
+        addresses += (copies._pointer(x, batch_row, first, key_head(storage, head) if i < 2 else head).to(gl.int64),)
+    _post(at, _NEW, addresses)
+
+
+@gluon.jit
+def peek_slot(asked: Requests, sequence: gl.tensor, sequences: gl.tensor) -> gl.tensor:
+    """A guess, if the previous kernel may still be writing it. So it must not stay in L1."""
+    address = asked.slots.pointer + sequence.to(gl.int64) * asked.slots.stride
+    return gl.load(address, sequence < sequences, -1, cache_modifier=".cg")
+
+
+@gluon.jit
+def exists(storage: Storage, slot: gl.tensor) -> gl.tensor:
+    return (slot >= 0) & (slot < storage.slot_count)
 
 
 @gluon.jit
 def admit(
-    at: gl.tensor, sequence: gl.tensor, tokens: Tokens, batch: Batch, asked: Requests, storage: Storage, long: Spans
+    at: gl.tensor,
+    sequence: gl.tensor,
+    guess: gl.tuple,
+    out: PerToken,
+    batch: Batch,
+    asked: Requests,
+    storage: Storage,
+    long: Spans,
 ) -> None:
-    """Post the job and move the cursor. If there is nothing to compute, the job stops and ends at 0."""
-    head, slot = gl.program_id(0), index(asked.slots, sequence)
+    """Post the rest of the job, meet the other warps, and move the cursor. A job with nothing to do ends at 0.
+
+    `guess` is a slot and its home. If it is right, the cursor does not have to wait for the slot.
+    """
+    head, own = gl.program_id(0), guess[1]
+    cursor, slot = load_cursor(own.cursor, exists(storage, guess[0])), index(asked.slots, sequence)
     drafts = asked.all_drafts if asked.drafts is None else index(asked.drafts, sequence)
     position = gl.to_tensor(0) if asked.targets is None else index(asked.positions, sequence)
     target = gl.to_tensor(-1) if asked.targets is None else index(asked.targets, sequence)
-    own, copy = home(storage, slot, head), home(storage, target, head)
-    cursor = load_cursor(own.cursor, (slot >= 0) & (slot < storage.slot_count))
-    batch_row, first, count = _bounds(batch, sequence)
+    count, copy = _length(batch, sequence), home(storage, target, head)
+    if slot != guess[0]:
+        own = home(storage, slot, head)
+        cursor = load_cursor(own.cursor, exists(storage, slot))
+    _post(at, 0, own[:5] + (copy.state,))
     fault, after = cursors.admit(
         cursor, storage.stamp, slot, storage.slot_count, count, drafts, position, target, storage.rows - 64
     )
@@ -158,27 +206,25 @@ def admit(
 
     length, pending, origin, _ = cursor
     start, folded = length + pending - origin, after[2] - origin
-    end, shift = gl.where(live, start + count, 0), first - start
+    end = gl.where(live, start + count, 0)
     stop = gl.where(live & (count > long.above), start + 63 & -64, end)
     snapshot = gl.where(target >= 0, position.to(gl.int32) - origin, 0)
     # The value heads share the keys. If new ones overwrite old ones, the others may still have to read those.
-    writer = gl.where(head == key_head(storage, head) * storage.group, THIS, OTHER)
-    writer = gl.where((start > 0) & (end > storage.rows), LAST, writer)
-    new: gl.tuple = ()
-    for i in gl.static_range(4):
-        new += (copies._pointer(tokens[i], batch_row, shift, key_head(storage, head) if i < 2 else head).to(gl.int64),)
-    numbers = ring_row(origin, storage), start, stop, folded, end, writer, batch_row, shift, snapshot
-    _post(at, Job(*(own[:5] + (copy.state,) + new + numbers)))
+    crowded, writer = end > storage.rows, gl.where(head == key_head(storage, head) * storage.group, THIS, OTHER)
+    writer = gl.where((start > 0) & crowded, LAST, writer)
+    _post(at, _NUMBERS, (ring_row(origin, storage), start, stop, folded, end, writer, snapshot, crowded.to(gl.int32)))
+    ptx.sync_warpgroup()
 
+    batch_row, first = _first_token(batch, sequence)
     if live:
         _store_cursor(own.cursor, after)
         if target >= 0:
             _store_cursor(copy.cursor, (origin + snapshot, gl.to_tensor(0), origin + snapshot, storage.stamp))
     else:
-        _fill(tokens.out, batch_row, first, first + count, slot >= 0)
-    if (count > long.above) & (gl.program_id(0) == 0):
+        _fill(out, batch_row, first, first + count, slot >= 0)
+    if (count > long.above) & (head == 0):
         row, earlier = _long_before(long, batch, sequence)
-        token = shift + batch_row * batch.tokens
+        token = batch_row * batch.tokens + first - start
         span = earlier + count, token + gl.where(live, stop, start + count), token + start + count, 0
         span += gl.where(live & (folded > stop), token + folded, -1), gl.where(live, slot, -1)
         span += gl.where(live & (snapshot > stop), token + snapshot, -1), target

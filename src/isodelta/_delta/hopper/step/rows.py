@@ -9,7 +9,7 @@ from triton.experimental.gluon import language as gl
 from isodelta._delta.hopper import copies, prepare, ptx
 from isodelta._delta.hopper.copies import Gates
 from isodelta._delta.hopper.fragments import MATRIX
-from isodelta._delta.hopper.schedule import Tile, index
+from isodelta._delta.hopper.schedule import index
 from isodelta._delta.hopper.step import requests
 from isodelta._delta.hopper.step.requests import LAST, THIS, Job, Tokens
 from isodelta._delta.hopper.step.stored import Storage
@@ -28,35 +28,64 @@ def in_tile(row: gl.tensor, piece: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def _in_ring(job: Job, storage: Storage, position: gl.tensor) -> gl.tensor:
+    """Where this thread's 16 bytes of a row lie, for a position within the ring's size."""
+    return (256 * _wrap(job.ring_row + position, storage) + 16 * (ptx.thread_here() & 15)).to(gl.uint32).to(gl.int64)
+
+
+@gluon.jit
+def _in_call(tokens: Tokens, job: Job, name: gl.constexpr, position: gl.tensor) -> gl.tensor:
+    """The same for q, k or v."""
+    return job[6 + name] + 2 * (position - job.start) * tokens[name].token_stride + 16 * (ptx.thread_here() & 15)
+
+
+@gluon.jit
+def _first_new(job: Job, base: gl.tensor) -> gl.tensor:
+    """This thread's first new position in the tile."""
+    return gl.maximum(job.start, base) + (ptx.thread_here() >> 4)
+
+
+@gluon.jit
 def gather(at: gl.tuple, tokens: Tokens, job: Job, storage: Storage, base: gl.tensor) -> None:
-    """Start to copy the tile that begins at `base` to the places of K, Q and V. Rows after the last are zero.
+    """Copy the tile that begins at `base` to the places of Q, K and V, with zeros up to the next multiple of 32 rows.
 
     Q gets only the new rows. No other row's result depends on the rest.
     """
-    keys, queries, values = at
     thread = ptx.thread_here()
-    row, piece = thread >> 4, thread & 15
-    target = in_tile(row, piece)
-    while row < gl.minimum(job.start - base, 64):
-        source = (256 * _wrap(job.ring_row + base + row, storage) + 16 * piece).to(gl.uint32).to(gl.int64)
-        ptx.do("cp.async.cg.shared.global [$1], [$2], 16;", ",r,l", (keys + target, job.k + source))
-        ptx.do("cp.async.cg.shared.global [$1], [$2], 16;", ",r,l", (values + target, job.v + source))
-        row, target = row + 8, target + 1024
-    while row < gl.minimum(job.stop - base, 64):
-        for i in gl.static_range(3):  # by way of L1, where `keep` will find them
-            source = job[6 + i] + 2 * (base + row) * tokens[i].token_stride + 16 * piece
-            ptx.do("cp.async.ca.shared.global [$1], [$2], 16;", ",r,l", ((queries, keys, values)[i] + target, source))
-        row, target = row + 8, target + 1024
-    while row < 64:
-        for i in gl.static_range(0, 3, 2):
-            ptx.do("st.shared.v4.b32 [$1], {0, 0, 0, 0};", ",r", (at[i] + target,))
-        row, target = row + 8, target + 1024
+    own, target = base + (thread >> 4), in_tile(thread >> 4, thread & 15)
+    text: gl.constexpr = """{ .reg .pred blank; setp.ge.s32 blank, $5, $6;
+        @$7 cp.async.cg.shared.global [$1], [$2], 16, blank; @$7 cp.async.cg.shared.global [$3], [$4], 16, blank; }"""
+    old, last = job.start - own, job.stop - own
+    for part in gl.static_range(0, 64, 32):
+        if part == 0 or base + part < job.stop:
+            for i in gl.static_range(part, part + 32, 8):
+                source = _in_ring(job, storage, own + i)
+                places = at[1] + target + 128 * i, job.k + source, at[2] + target + 128 * i, job.v + source
+                ptx.do(text, ",r,l,r,l,r,r,b", places + (gl.to_tensor(i), old, (i < old) | (i >= last)))
+    for position in range(_first_new(job, base), gl.minimum(job.stop, base + 64), 8):
+        target = in_tile(position - base, thread & 15)
+        for i in gl.static_range(3):
+            ptx.do("cp.async.cg.shared.global [$1], [$2], 16;", ",r,l", (at[i] + target, _in_call(tokens, job, i, position)))
+    ptx.do("cp.async.wait_all;")
+    ptx.fence_copy_engine()
+
+
+@gluon.jit
+def keep_gathered(at: gl.tuple, job: Job, storage: Storage, base: gl.tensor) -> None:
+    """If the ring has room for them, add the new rows that this thread has gathered."""
+    text: gl.constexpr = "{ .reg .b32 x<4>; @$3 ld.shared.v4.b32 {x0, x1, x2, x3}, [$1]; @$3 st.global.v4.b32 [$2], {x0, x1, x2, x3}; }"
+    if job.crowded == 0:
+        for position in range(_first_new(job, base), gl.minimum(job.stop, base + 64), 8):
+            source, target = in_tile(position - base, ptx.thread_here() & 15), _in_ring(job, storage, position)
+            ptx.do(text, ",r,l,b", (at[1] + source, job.k + target, job.writer == THIS))
+            ptx.do(text, ",r,l,b", (at[2] + source, job.v + target, gl.to_tensor(True)))
 
 
 @gluon.jit
 def _load_new_gates(gates: Gates, job: Job, position: gl.tensor) -> gl.tuple:
-    tile = Tile(job.batch_row, gl.program_id(0), job.shift, job.end, False)
-    return copies._load_gates(gates, tile, gl.where(position < job.start, job.end, position))
+    new, token = (position >= job.start) & (position < job.end), position - job.start
+    g = gl.load(job.new_g.to(gates.g.pointer.dtype) + token * gates.g.token_stride, new)
+    return new, g, gl.load(job.new_beta.to(gates.beta.pointer.dtype) + token * gates.beta.token_stride, new)
 
 
 @gluon.jit
@@ -70,21 +99,30 @@ def _apply_gates(gates: Gates, loaded: gl.tuple) -> gl.tuple:
 
 
 @gluon.jit
-def gather_gates(at: gl.tensor, gates: Gates, job: Job, storage: Storage, base: gl.tensor) -> None:
-    """By one warp."""
+def gather_with_gates(
+    at: gl.tuple, gates_at: gl.tensor, tokens: Tokens, gates: Gates, job: Job, storage: Storage, base: gl.tensor
+) -> None:
+    """One warp's `gather`, which also brings the tile's gates, and adds the new ones to the ring if it has room."""
     text: gl.constexpr = "mov.b32 $0, 0; mov.b32 $1, 0; @$3 ld.global.cg.v2.f32 {$0, $1}, [$2];"
+    places: gl.tuple = ()
     old: gl.tuple = ()
     loaded: gl.tuple = ()
     for i in gl.static_range(2):
         position = base + 2 * (ptx.thread_here() & 31) + i
-        operands = job.gates + 8 * _wrap(job.ring_row + position, storage), position < job.start
+        places += (job.gates + 8 * _wrap(job.ring_row + position, storage),)
+        operands = places[i], position < job.start
         old += (gl.inline_asm_elementwise(text, "=&f,=&f,l,b", operands, (gl.float32,) * 2, False, 1),)
         loaded += (_load_new_gates(gates, job, position),)
-    new = _apply_gates(gates, loaded)
+    a_log = None if gates.a_log is None else index(gates.a_log, gl.program_id(0))
+    dt_bias = None if gates.dt_bias is None else index(gates.dt_bias, gl.program_id(0))
+    gather(at, tokens, job, storage, base)
     both: gl.tuple = ()
     for i in gl.static_range(2):
-        both += ((gl.where(loaded[i][0], new[i][0], old[i][0]), gl.where(loaded[i][0], new[i][1], old[i][1])),)
-    prepare.store_gates(at, both[0], both[1])
+        new = loaded[i][0]
+        g, beta = copies._apply_gates(gates, loaded[i], a_log, dt_bias)
+        ptx.do("@$4 st.global.v2.f32 [$1], {$2, $3};", ",l,f,f,b", (places[i], g, beta, new & (job.crowded == 0)))
+        both += ((gl.where(new, g, old[i][0]), gl.where(new, beta, old[i][1])),)
+    prepare.store_gates(gates_at, both[0], both[1])
 
 
 @gluon.jit
@@ -98,40 +136,25 @@ def _finishes_last(job: Job, storage: Storage) -> gl.tensor:
 
 
 @gluon.jit
-def _keep_rows(
-    tokens: Tokens, job: Job, storage: Storage, position: gl.tensor, keys: gl.tensor, COUNT: gl.constexpr
-) -> None:
-    """Every eighth row of V, and of K if `keys`, with COUNT of them in flight at once."""
-    load: gl.constexpr = (
-        "mov.b32 $0, 0; mov.b32 $1, 0; mov.b32 $2, 0; mov.b32 $3, 0; @$5 ld.global.v4.b32 {$0, $1, $2, $3}, [$4];"
-    )
-    piece, row = 16 * (ptx.thread_here() & 15), requests.ring_row(job.ring_row + position, storage)
-    moves: gl.tuple = ()
-    for i in gl.static_range(0, 8 * COUNT, 8):
-        for j in gl.static_range(2):
-            source = job[7 + j] + 2 * (position + i) * tokens[1 + j].token_stride + piece
-            wanted = (position + i < job.end) & (True if j else keys)
-            words = gl.inline_asm_elementwise(load, "=&r,=&r,=&r,=&r,l,b", [source, wanted], (gl.int32,) * 4, False, 1)
-            moves += ((job[j] + (256 * _wrap(row + i, storage) + piece), wanted) + words,)
-    for i in gl.static_range(len(moves)):
-        ptx.do("@$2 st.global.v4.b32 [$1], {$3, $4, $5, $6};", ",l,b,r,r,r,r", moves[i])
-
-
-@gluon.jit
-def keep(tokens: Tokens, gates: Gates, job: Job, storage: Storage) -> None:
-    """Add the new tokens that stay in the open tile to the slot's ring, once this block has read that."""
+def keep_rest(tokens: Tokens, gates: Gates, job: Job, storage: Storage) -> None:
+    """If the ring had no room, put the new tokens of the open tile there, now that this block has read it."""
     first, thread = gl.maximum(job.start, job.folded), ptx.thread_here()
-    if first < job.end:
+    if (job.crowded != 0) & (first < job.end):
         keys = job.writer == THIS
         if job.writer == LAST:
             keys = _finishes_last(job, storage)
-        if job.end - first > 8:
-            for position in range(first + (thread >> 4), job.end, 64):
-                _keep_rows(tokens, job, storage, position, keys, 8)
-        elif first + (thread >> 4) < job.end:
-            _keep_rows(tokens, job, storage, first + (thread >> 4), keys, 1)
-        position = first + (thread ^ 96)  # there are fewer than 128, and the last warp has the least else to do
-        if position < job.end:
-            address = job.gates + 8 * requests.ring_row(job.ring_row + position, storage)
-            pair = _apply_gates(gates, (_load_new_gates(gates, job, position),))[0]
-            ptx.do("st.global.v2.f32 [$1], {$2, $3};", ",l,f,f", (address,) + pair)
+        loaded = _load_new_gates(gates, job, first + thread)  # there are fewer than 128
+        load: gl.constexpr = "mov.b32 $0, 0; mov.b32 $1, 0; mov.b32 $2, 0; mov.b32 $3, 0; @$5 ld.global.v4.b32 {$0, $1, $2, $3}, [$4];"
+        for position in range(first + (thread >> 4), job.end, 32):
+            row = requests.ring_row(job.ring_row + position, storage) - job.ring_row
+            moves: gl.tuple = ()
+            for i in gl.static_range(0, 32, 8):
+                for j in gl.static_range(2):
+                    operands = _in_call(tokens, job, 1 + j, position + i), (position + i < job.end) & (True if j else keys)
+                    words = gl.inline_asm_elementwise(load, "=&r,=&r,=&r,=&r,l,b", operands, (gl.int32,) * 4, False, 1)
+                    moves += ((job[j] + _in_ring(job, storage, row + i), operands[1]) + words,)
+            for i in gl.static_range(len(moves)):
+                ptx.do("@$2 st.global.v4.b32 [$1], {$3, $4, $5, $6};", ",l,b,r,r,r,r", moves[i])
+        if loaded[0]:
+            address = job.gates + 8 * requests.ring_row(job.ring_row + first + thread, storage)
+            ptx.do("st.global.v2.f32 [$1], {$2, $3};", ",l,f,f", (address,) + _apply_gates(gates, (loaded,))[0])

@@ -73,27 +73,27 @@ def in_slot(state: gl.tensor) -> Place:
 
 
 @gluon.jit
-def on_stack() -> Place:
+def declare_stack() -> None:
     """Room for a state that only drafts lead to. Shared memory has none, and the slot must not take it."""
-    text: gl.constexpr = f".local .align 16 .b8 spare[{3 * ROUNDED * 16}]; cvta.local.u64 $0, spare;"
-    return Place(gl.inline_asm_elementwise(text, "=l", [], gl.int64, False, 1), gl.to_tensor(16))
+    text: gl.constexpr = f".local .align 16 .b8 spare[{3 * ROUNDED * 16}];"
+    ptx.do(text)
+
+
+@gluon.jit
+def on_stack() -> Place:
+    return Place(gl.inline_asm_elementwise("cvta.local.u64 $0, spare;", "=l", [], gl.int64, False, 1), gl.to_tensor(16))
 
 
 @gluon.constexpr_function
-def _rounded_text() -> str:
-    """Each line is read once, so it should be the first to leave L2."""
-    chunks = ["{" + ", ".join(f"${4 * j + i}" for i in range(4)) + "}" for j in range(ROUNDED.value)]
+def _rounded_text(half: int) -> str:
+    """Each line of a slot is read once, so it should be the first to leave L2."""
+    chunks = {8 * half + j: "{" + ", ".join(f"${4 * j + i}" for i in range(4)) + "}" for j in range(8)}
     load = "ld.global.L1::no_allocate.L2::cache_hint.v4.b32"
-    return "\n".join(
-        [
-            "{ .reg .pred p; .reg .b64 once; setp.eq.s32 p, $72, 16; @p bra.uni stack;",
-            "createpolicy.fractional.L2::evict_first.b64 once;",
-            *(f"{load} {chunk}, [$64 + {CHUNK.value * j}], once;" for j, chunk in enumerate(chunks)),
-            "bra.uni done; stack:",
-            *(f"ld.v4.b32 {chunk}, [$64 + {16 * j}];" for j, chunk in enumerate(chunks)),
-            "done: }",
-        ]
-    )
+    lines = ["{ .reg .pred p; .reg .b64 once; setp.eq.s32 p, $40, 16; @p bra.uni stack;"]
+    lines += ["createpolicy.fractional.L2::evict_first.b64 once;"]
+    lines += [f"{load} {chunk}, [$32 + {CHUNK.value * j}], once;" for j, chunk in chunks.items()]
+    lines += ["bra.uni done; stack:", *(f"ld.v4.b32 {chunk}, [$32 + {16 * j}];" for j, chunk in chunks.items())]
+    return "\n".join([*lines, "done: }"])
 
 
 @gluon.constexpr_function
@@ -148,12 +148,10 @@ def _everywhere(x: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def load_rounded(place: Place, dtype: gl.constexpr) -> gl.tuple:
-    """Both halves."""
+def load_rounded(place: Place, half: gl.constexpr, dtype: gl.constexpr) -> gl.tensor:
     operands = _everywhere(place.address), place.stride
-    constraints: gl.constexpr = "=&r," * 64 + "l," * 8 + "r," * 7 + "r"
-    strips = gl.inline_asm_elementwise(_rounded_text(), constraints, operands, (dtype.value,) * 16, False, 8)
-    return glue(strips[:8]), glue(strips[8:])
+    constraints: gl.constexpr = "=&r," * 32 + "l," * 8 + "r," * 7 + "r"
+    return glue(gl.inline_asm_elementwise(_rounded_text(half), constraints, operands, (dtype.value,) * 8, False, 8))
 
 
 @gluon.jit
