@@ -42,8 +42,12 @@ def _forward_of(path: Path) -> Callable[[Call], None]:
 @functools.cache
 def routines_of(path: Path) -> split.Routines:
     backward = _backward_of(path != "cpu")
-    maps = importlib.import_module("isodelta._delta.hopper.maps.host").maps if path == "hopper" else None
-    return split.Routines(_forward_of(path), backward, split.passes.rewind_by(backward), maps)
+    routines = split.Routines(_forward_of(path), backward, split.passes.rewind_by(backward))
+    if path != "hopper":
+        return routines
+    from isodelta._delta.hopper.maps import host
+
+    return routines._replace(maps=host.maps, advance=host.advance)
 
 
 def path_of(call: Call) -> Path:

@@ -83,8 +83,8 @@ def _enter(context: Context, links: _Links, call: Arguments) -> tuple[Tensor, Te
         part = call_on(context, call, pieces, call.v)
         own.append(split.transfer(part, ops.routines_of(ops.path_of(part))))
     maps = exchange.to_heads(context, torch.cat(own), *links.leaving.counts)[links.order]
-    states = maps.new_empty(len(maps) + len(context.chains), maps.shape[1], key_dim, value_dim)
-    scan.advance(maps, links.firsts, states, None)
+    states = maps.new_zeros(len(maps) + len(context.chains), maps.shape[1], key_dim, value_dim)
+    scan.advance(maps, links.firsts, states)
     return maps, exchange.to_rows(context, states[links.entering.rows], *links.entering.counts)
 
 

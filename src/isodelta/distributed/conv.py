@@ -58,7 +58,9 @@ def causal_conv1d(
     x, fetched = _Fetch.apply(x, context, route)
     before = x.new_zeros(1, x.shape[2]) if initial_state is None else initial_state.mT.flatten(0, 1)
     rows = (row if initial_state is not None else min(row, len(fetched)) for row in route.histories)
-    history = torch.cat((fetched.float(), before.float()))[context.indices(rows, x)].view(len(pieces), depth, x.shape[2]).mT
+    history = (
+        torch.cat((fetched.float(), before.float()))[context.indices(rows, x)].view(len(pieces), depth, x.shape[2]).mT
+    )
     offsets = context.indices(bounds(pieces), x, torch.int32)
     y, final = api.causal_conv1d(x, weight, bias, cu_seqlens=offsets, initial_state=history, **options)
     return y, None if final is None else context.whole_states(final)

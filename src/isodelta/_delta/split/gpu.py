@@ -5,21 +5,50 @@ import triton.language as tl
 from torch import Tensor
 
 from isodelta._core.launch import Launcher
+from isodelta._delta.call import Call
 from isodelta._delta.portable import plan, states, tiles
 from isodelta._delta.portable.tiles import TILE, product
 
 _LANES = plan.BLOCK
+_BLOCK = tl.constexpr(64)  # rows and columns of a state that are copied at a time
 _COLUMNS = tl.constexpr(16)  # of the state, in one block of the scan
 
 
-@triton.jit(do_not_specialize=range(15))
-def _table(
+@triton.jit
+def _measure(batch: tl.tuple, rule: tl.tuple, n: tl.tensor) -> tuple[tl.tensor, ...]:
+    """A sequence's start and end, the length and number of its segments, and the tiles in those that have maps."""
+    given, stride, length, good = batch
+    above, least, pieces, through = rule
+    start, end = n * length, (n + 1) * length
+    if given is not None:
+        start = tl.load(given + n * stride, n < good, 0).to(tl.int32)
+        end = tl.load(given + (n + 1) * stride, n < good, -1).to(tl.int32)
+    size = tl.maximum(end - start, 1)
+    step = tl.where(size > above, tl.maximum(least, tl.cdiv(size, TILE * pieces) * TILE), size)
+    parts = tl.where(n < good, tl.cdiv(size, step) + through, 1)
+    return start, end, step, parts, tl.cdiv(tl.minimum((parts - 1) * step, tl.maximum(end - start, 0)), TILE)
+
+
+@triton.jit
+def _write(
+    table: tl.tuple, r: tl.tensor, number: tl.tensor, wanted: tl.tensor, mapped: tl.tensor, values: tl.tuple
+) -> None:
+    """Segment r's end and slots, and the span of map `number`."""
+    for field in tl.static_range(4):
+        tl.store(table[field] + r + (field == 0), values[field], wanted)
+    for field in tl.static_range(3):
+        tl.store(table[4] + 3 * number + field, values[4 + field], mapped)
+
+
+@triton.jit(do_not_specialize=range(7, 22))
+def _cut(
     offsets: tl.tensor,
     firsts: tl.tensor,
     own_slots: tl.tensor,
     final_slots: tl.tensor,
     map_slots: tl.tensor,
     spans: tl.tensor,
+    entries: tl.tensor,
     given: tl.tensor | None,
     stride: tl.int64,
     count: tl.int32,
@@ -29,53 +58,56 @@ def _table(
     least: tl.int32,
     pieces: tl.int32,
     through: tl.int32,
+    v_heads: tl.int32,
+    initial_slot: tl.int64,
+    initial_head: tl.int64,
+    final_slot: tl.int64,
+    final_head: tl.int64,
+    final: tl.tensor | None,
+    final_key: tl.tensor,
+    final_value: tl.tensor,
+    initial: tl.tensor | None,
+    initial_key: tl.tensor,
+    initial_value: tl.tensor,
+    K: tl.constexpr,
+    V: tl.constexpr,
 ) -> None:
-    """See `Segments` and `Rule`. One block, a sequence in each lane."""
-    good, tail = count, count * length
+    """See `segments.cut`. Each block copies a part of a sequence's state, and the first also writes its segments."""
+    n, head, value = states.share(tl.program_id(0), v_heads, V, _BLOCK)
+    n, good, tail = n.to(tl.int32), count, count * length
+    state = states.constant(0.0, K, _BLOCK)
+    if initial is not None:
+        at = initial + n * initial_slot + head * initial_head
+        state = states.load(at, (initial_key, initial_value), True, value, state, K, V)
     if given is not None:
         good = plan.count_good(given, stride, count, length).to(tl.int32)
         tail = tl.where(good == count, tl.load(given + count * stride).to(tl.int32), -1)
-    if good == 0:
-        tl.store(offsets, 0)
-    tl.store(firsts, 0)
+    batch, rule = (given, stride, length, good), (above, least, pieces, through)
+    lanes, first, done = tl.arange(0, _LANES), 0, 0
+    for base in range(0, n, _LANES):
+        earlier = _measure(batch, rule, base + lanes)
+        first += tl.sum(tl.where(base + lanes < n, earlier[3], 0), 0)
+        done += tl.sum(tl.where(base + lanes < n, earlier[4], 0), 0)
+    states.store(entries + (first * v_heads + head) * (K * V), (V, 1), True, value, state, K, V)
+    if final is not None:
+        at, nan = final + n * final_slot + head * final_head, states.constant(float("nan"), K, _BLOCK)
+        states.store(at, (final_key, final_value), n >= good, value, nan, K, V)
 
-    used, done = 0, 0
-    for base in range(0, count, _LANES):
-        n = base + tl.arange(0, _LANES)
-        start, end = n * length, (n + 1) * length
-        if given is not None:
-            start = tl.load(given + n * stride, n < good, 0).to(tl.int32)
-            end = tl.load(given + (n + 1) * stride, n < good, -1).to(tl.int32)
-        size = tl.maximum(end - start, 1)
-        step = tl.where(size > above, tl.maximum(least, tl.cdiv(size, TILE * pieces) * TILE), size)
-        parts = tl.where(n < good, tl.cdiv(size, step) + through, (n < count).to(tl.int32))
-        first = used + tl.cumsum(parts, 0) - parts
-        mapped = tl.cdiv(tl.minimum((parts - 1) * step, tl.maximum(end - start, 0)), TILE) * (n < good)
-        before = done + tl.cumsum(mapped, 0) - mapped
-        tl.store(firsts + n + 1, first + parts, n < count)
-        tl.store(offsets + n, start, (n == 0) & (n < good))
-        for j in range(tl.max(parts, 0)):
-            r, there, inner = first + j, j < parts, j < parts - 1
-            left = start + j * step
+    if tl.program_id(0) % (v_heads * tl.cdiv(V, _BLOCK)) == 0:
+        table = (offsets, own_slots, final_slots, map_slots, spans)
+        start, end, step, parts, mapped = _measure(batch, rule, n)
+        tl.store(offsets, start, n == 0)
+        tl.store(firsts, 0, n == 0)
+        tl.store(firsts + n + 1, first + parts)
+        for base in range(0, parts, _LANES):
+            j = base + lanes
+            r, inner, left = first + j, j < parts - 1, start + j * step
             right = tl.minimum(left + step, end)
-            tl.store(offsets + r + 1, right, there)
-            tl.store(own_slots + r, r, there)
-            tl.store(final_slots + r, tl.where(inner, -1, n), there)
-            tl.store(map_slots + r, tl.where(inner, r - n, -1), there)
-            tl.store(spans + 3 * (r - n), left, inner)
-            tl.store(spans + 3 * (r - n) + 1, right - left, inner)
-            tl.store(spans + 3 * (r - n) + 2, before + j * step // TILE, inner)
-        used, done = used + tl.sum(parts, 0), done + tl.sum(mapped, 0)
-
-    for base in range(used, rows, _LANES):
-        r = base + tl.arange(0, _LANES)
-        tl.store(offsets + r + 1, tail, r < rows)
-        tl.store(own_slots + r, -1, r < rows)
-        tl.store(final_slots + r, -1, r < rows)
-        tl.store(map_slots + r, -1, r < rows)
-        tl.store(spans + 3 * (r - count), 0, r < rows)
-        tl.store(spans + 3 * (r - count) + 1, -1, r < rows)
-        tl.store(spans + 3 * (r - count) + 2, done, r < rows)
+            slots = (r, tl.where(inner, -1, n), tl.where(inner, r - n, -1))
+            _write(table, r, r - n, j < parts, inner, (right,) + slots + (left, right - left, done + j * step // TILE))
+        for base in range(first + parts, tl.where(n == count - 1, rows, 0), _LANES):
+            r = base + lanes
+            _write(table, r, r - count, r < rows, r < rows, (tail, -1, -1, -1, 0, -1, done + mapped))
 
 
 @triton.jit
@@ -92,87 +124,63 @@ def _times(state: tl.tuple, matrix: tl.tensor, K: tl.constexpr, TRANSPOSED: tl.c
     return result
 
 
-@triton.jit(do_not_specialize=range(7, 12))
+@triton.jit(do_not_specialize=["v_heads"])
 def _scan(
     table: tl.tensor,
-    matrices: tl.tensor,
-    constants: tl.tensor,
+    maps: tl.tensor,
+    d_entries: tl.tensor | None,
     firsts: tl.tensor,
-    initial: tl.tensor | None,
-    offsets: tl.tensor | None,
-    final: tl.tensor | None,
     v_heads: tl.int32,
-    initial_slot: tl.int64,
-    initial_head: tl.int64,
-    final_slot: tl.int64,
-    final_head: tl.int64,
-    initial_key: tl.tensor,
-    initial_value: tl.tensor,
-    final_key: tl.tensor,
-    final_value: tl.tensor,
     K: tl.constexpr,
     V: tl.constexpr,
     WIDTH: tl.constexpr,
-    REVERSE: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    """One chain, one head and a few of the table's WIDTH columns. See `scan.advance` and `scan.retreat`."""
+    """One chain, one head and a few of the table's WIDTH columns: `scan.advance`, or with `d_entries` `retreat`."""
+    BACK: tl.constexpr = d_entries is not None
     n, head, value = states.share(tl.program_id(0), v_heads, WIDTH, _COLUMNS)
     first, last = tl.load(firsts + n), tl.load(firsts + n + 1) - 1
+    if first == last:
+        return
+    table, stride = table + head * (K * WIDTH), v_heads.to(tl.int64) * (K * WIDTH)
     state = states.constant(0.0, K, _COLUMNS)
-    if REVERSE:
-        state = states.load(constants + (last * v_heads + head) * (K * V), (V, 1), last > first, value, state, K, V)
-        row, begin = last - 1, first + 1
+    if BACK:
+        state = states.load(d_entries + head * (K * V) + last * stride, (V, 1), True, value, state, K, V)
+        states.store(table + (last - 1) * stride, (V, 1), True, value, state, K, V)
     else:
-        if initial is not None:
-            at = initial + n * initial_slot + head * initial_head
-            state = states.load(at, (initial_key, initial_value), True, value, state, K, WIDTH)
-        row, begin = first, first
-    states.store(table + (row * v_heads + head) * (K * WIDTH), (WIDTH, 1), row >= first, value, state, K, WIDTH)
-    if final is not None:
-        at, faulty = final + n * final_slot + head * final_head, tl.load(offsets + last + 1) < 0
-        states.store(at, (final_key, final_value), faulty, value, states.constant(float("nan"), K, _COLUMNS), K, V)
+        state = states.load(table + first * stride, (WIDTH, 1), True, value, state, K, WIDTH)
 
-    for i in tl.range(0, last - begin, num_stages=STAGES):
-        r = last - 1 - i if REVERSE else first + i
-        own = ((r - n) * v_heads + head) * (K * (V + K))
-        if REVERSE:
-            constant = states.load(constants + (r * v_heads + head) * (K * V), (V, 1), True, value, state, K, V)
+    for i in tl.range(0, last - first - BACK, num_stages=STAGES):
+        r = last - 1 - i if BACK else first + i
+        own = maps + ((r - n) * v_heads + head) * (K * (V + K))
+        if BACK:
+            constant = states.load(d_entries + head * (K * V) + r * stride, (V, 1), True, value, state, K, V)
         else:
-            constant = states.load(constants + own, (V + K, 1), True, value, state, K, V)
-        mapped = _times(state, matrices + own, K, REVERSE, V)
+            constant = states.load(own, (V + K, 1), True, value, state, K, V)
+        mapped = _times(state, own + V, K, BACK, V)
         state = ()
         for part in tl.static_range(len(mapped)):
             state += (mapped[part] + constant[part],)
-        r += -1 if REVERSE else 1
-        states.store(table + (r * v_heads + head) * (K * WIDTH), (WIDTH, 1), True, value, state, K, WIDTH)
+        states.store(table + (r + (-1 if BACK else 1)) * stride, (WIDTH, 1), True, value, state, K, WIDTH)
 
 
-_launch_table, _launch_scan = Launcher(_table), Launcher(_scan)
+_launch_cut, _launch_scan = Launcher(_cut), Launcher(_scan)
 
 
-def cut(table: tuple[Tensor, ...], given: Tensor | None, length: int, rule: tuple[int, ...], through: bool) -> None:
-    stride, count, rows = 0 if given is None else given.stride(0), len(table[1]) - 1, len(table[2])
-    _launch_table((1, 1, 1), *table, given, stride, count, length, rows, *rule, int(through))
+def cut(table: tuple[Tensor, ...], call: Call, rule: tuple[int, ...], through: bool) -> None:
+    given, (rows, v_heads, key_dim, width) = call.cu_seqlens, table[-1].shape
+    a, b = ((0, 0, 0, 0) if x is None else x.stride() for x in (call.initial, call.final))
+    _launch_cut(
+        (call.sequences * v_heads * triton.cdiv(width, _BLOCK.value), 1, 1),
+        *(*table, given, 0 if given is None else given.stride(0), call.sequences, call.q.shape[1], rows),
+        *(*rule, int(through), v_heads, *a[:2], *b[:2], call.final, *b[2:], call.initial, *a[2:], key_dim, width),
+    )
 
 
-def scan(
-    matrices: Tensor,
-    constants: Tensor,
-    firsts: Tensor,
-    table: Tensor,
-    initial: Tensor | None,
-    faults: tuple[Tensor, Tensor] | None,
-    *,
-    reverse: bool,
-) -> None:
+def scan(maps: Tensor, firsts: Tensor, table: Tensor, d_entries: Tensor | None) -> None:
     _, v_heads, key_dim, width = table.shape
-    offsets, final = faults or (None, None)
-    a, b = ((0, 0, 0, 0) if x is None else x.stride() for x in (initial, final))
     _launch_scan(
         ((len(firsts) - 1) * v_heads * triton.cdiv(width, _COLUMNS.value), 1, 1),
-        *(table, matrices, constants, firsts, initial, offsets, final, v_heads, *a[:2], *b[:2], *a[2:], *b[2:]),
-        *(key_dim, constants.shape[3], width, reverse, 2 if key_dim <= 128 else 1),
-        num_warps=4,
+        *(table, maps, d_entries, firsts, v_heads, key_dim, maps.shape[3] - key_dim, width, 2 if key_dim <= 128 else 1),
         num_stages=1,
     )

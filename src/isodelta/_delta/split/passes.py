@@ -22,6 +22,7 @@ class Routines(NamedTuple):
     backward: Callable[[Call, Grads], None]
     rewind: Callable[[Call, Tensor], None]  # of the backward, only the initial state's gradient
     maps: Callable[[Call, Tensor, Tensor], None] | None = None  # given `Segments.spans`; else `forward` finds them
+    advance: Callable[[Tensor, Tensor, Tensor], None] = scan.advance
 
 
 def forward(call: Call, setting: int, path: Routines) -> None:
@@ -31,11 +32,9 @@ def forward(call: Call, setting: int, path: Routines) -> None:
         return path.forward(call)
     table = segments.cut(call, rule)
     call = _packed(call, table)
-    entries = _states(call, len(table.own_slots))
-    faults = None if call.final is None else (table.offsets, call.final)
-    scan.advance(_maps(call, table, path), table.firsts, entries, call.initial, faults)
+    path.advance(_maps(call, table, path), table.firsts, table.entries)
     final_slots = None if call.final is None else table.final_slots
-    return path.forward(replace(call, initial=entries, initial_slots=table.own_slots, final_slots=final_slots))
+    return path.forward(replace(call, initial=table.entries, initial_slots=table.own_slots, final_slots=final_slots))
 
 
 def backward(call: Call, grads: Grads, setting: int, path: Routines) -> None:
@@ -43,16 +42,14 @@ def backward(call: Call, grads: Grads, setting: int, path: Routines) -> None:
     rule = segments.rule_for(setting, call, fewest=16 if path.maps else 32)
     if rule is None:
         return path.backward(call, grads)
-    table = segments.cut(call, rule)
+    table = segments.cut(replace(call, final=None), rule)
     call = _packed(call, table)
-    maps = _maps(call, table, path)
-    entries, d_entries, d_exits = (_states(call, len(table.own_slots)) for _ in range(3))
-    scan.advance(maps, table.firsts, entries, call.initial)
+    path.advance(maps := _maps(call, table, path), table.firsts, table.entries)
 
-    d_exits.zero_()
+    d_entries, d_exits = torch.empty_like(table.entries), torch.zeros_like(table.entries)
     if call.final is not None:
         d_exits[table.firsts[1:] - 1] = call.final.float()
-    call = replace(call, initial=entries, final=d_exits)
+    call = replace(call, initial=table.entries, final=d_exits)
     path.rewind(call, d_entries)
     scan.retreat(maps, table.firsts, d_exits, d_entries)
     del maps
@@ -65,14 +62,12 @@ def backward(call: Call, grads: Grads, setting: int, path: Routines) -> None:
 
 def transfer(call: Call, path: Routines) -> Tensor:
     """Each whole sequence's map, [N, HV, K, V + K]. Its N is the state that `call.initial` becomes."""
-    table = segments.cut(call, segments.filling(call.v.shape[2]), through=True)
     start = _identity(call, call.sequences)
     if call.initial is not None:
         start = torch.cat((call.initial.float(), start[..., call.v.shape[3] :]), 3)
-    call = _packed(call, table)
-    states = start.new_empty(len(table.own_slots), *start.shape[1:])
-    scan.advance(_maps(call, table, path), table.firsts, states, start)
-    return states[table.firsts[1:] - 1]
+    table = segments.cut(replace(call, initial=start), segments.filling(call.v.shape[2]), through=True)
+    path.advance(_maps(_packed(call, table), table, path), table.firsts, table.entries)
+    return table.entries[table.firsts[1:] - 1]
 
 
 def _flat(x: Tensor) -> Tensor:
@@ -84,11 +79,6 @@ def _packed(call: Call, table: Segments) -> Call:
     return replace(call, q=q, k=k, v=v, g=g, beta=beta, out=out, cu_seqlens=table.offsets)
 
 
-def _states(call: Call, count: int, extra: int = 0) -> Tensor:
-    _, _, v_heads, value_dim = call.v.shape
-    return call.v.new_empty((count, v_heads, call.k.shape[3], value_dim + extra), dtype=torch.float32)
-
-
 def _identity(call: Call, count: int) -> Tensor:
     """The map of no tokens."""
     _, _, v_heads, value_dim = call.v.shape
@@ -98,8 +88,8 @@ def _identity(call: Call, count: int) -> Tensor:
 
 def _maps(call: Call, table: Segments, path: Routines) -> Tensor:
     """M is the state that the identity becomes when all values are zero. So it is just K more value channels."""
-    key_dim = call.k.shape[3]
-    maps = _states(call, len(table.spans), key_dim)
+    key_dim, (_, _, v_heads, value_dim) = call.k.shape[3], call.v.shape
+    maps = table.entries.new_empty((len(table.spans), v_heads, key_dim, value_dim + key_dim))
     if path.maps is not None:
         path.maps(call, table.spans, maps)
     else:

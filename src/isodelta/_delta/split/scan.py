@@ -15,26 +15,15 @@ from isodelta._delta.cpu import product
 from isodelta._delta.split import segments
 
 
-def advance(
-    maps: Tensor,
-    firsts: Tensor,
-    states: Tensor,
-    initial: Tensor | None,
-    faults: tuple[Tensor, Tensor] | None = None,
-) -> None:
-    """Fills each chain's rows, the first with its row of `initial` or zeros. The states may have more columns than N,
-    which then counts as zero there.
-
-    `faults` are the segments' offsets and a state for each chain, which becomes NaN if the chain ends at a bad offset.
-    """
-    matrices, constants = _parts(maps)
+def advance(maps: Tensor, firsts: Tensor, states: Tensor) -> None:
+    """Fills each chain's rows from its first. The states may have more columns than N, which is then zero there."""
     if segments.on_gpu(states):
         from isodelta._delta.split import gpu
 
-        gpu.scan(matrices, constants, firsts, states, initial, faults, reverse=False)
+        gpu.scan(maps, firsts, states, None)
         return
+    matrices, constants = _parts(maps)
     for n, (first, end) in enumerate(itertools.pairwise(firsts.tolist())):
-        states[first] = 0 if initial is None else initial[n]
         for r in range(first, end - 1):
             states[r + 1] = _step(matrices[r - n], states[r], constants[r - n])
 
@@ -44,12 +33,12 @@ def retreat(maps: Tensor, firsts: Tensor, d_exits: Tensor, d_entries: Tensor) ->
 
     `d_entries` is that of the state that enters each row, through that row's own results alone.
     """
-    matrices = _parts(maps)[0].mT
     if segments.on_gpu(d_exits):
         from isodelta._delta.split import gpu
 
-        gpu.scan(matrices, d_entries, firsts, d_exits, None, None, reverse=True)
+        gpu.scan(maps, firsts, d_exits, d_entries)
         return
+    matrices = _parts(maps)[0].mT
     for n, (first, end) in enumerate(itertools.pairwise(firsts.tolist())):
         for r in range(end - 1, first, -1):
             d_exits[r - 1] = d_entries[r] if r == end - 1 else _step(matrices[r - n], d_exits[r], d_entries[r])

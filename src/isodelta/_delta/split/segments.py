@@ -53,7 +53,7 @@ def rule_for(setting: int, call: Call, fewest: int) -> Rule | None:
 
 
 class Segments(NamedTuple):
-    """A packed batch of R segments, in int32. Each sequence has at least one, and spare ones at the end are empty.
+    """A packed batch of R segments. Each sequence has at least one, and spare ones at the end are empty.
 
     Each segment but its sequence's last has a map. That of segment r, in sequence n, is number r - n.
     From a bad offset on, every sequence has one segment, whose end is -1.
@@ -65,24 +65,31 @@ class Segments(NamedTuple):
     final_slots: Tensor  # [R]: n if it ends its sequence, or -1
     map_slots: Tensor  # [R]: its map, or -1
     spans: Tensor  # [R - N, 3]: each map's first token, its length or -1 if it is spare, and the tiles of earlier maps
+    entries: Tensor  # [R, HV, K, V]: the state that enters each, in fp32. The other fields are int32
 
 
 def cut(call: Call, rule: Rule, *, through: bool = False) -> Segments:
-    """With `through`, each sequence ends in an empty segment, so that all its tokens have maps."""
+    """Of the entries, only each sequence's first is filled in. After a bad offset, `call.final` becomes NaN.
+
+    With `through`, each sequence ends in an empty segment, so that all its tokens have maps.
+    """
     batch, length = call.q.shape[:2]
     count, tokens = call.sequences, batch * length
     cuts = min(max(tokens - 1, 0) // rule.least, min(count, tokens // (rule.above + 1)) * (rule.pieces - 1))
     maps = cuts + count * through
     rows = count + maps
     shapes = (rows + 1, count + 1, rows, rows, rows, (maps, 3))
-    table = Segments(*(call.q.new_empty(shape, dtype=torch.int32) for shape in shapes))
+    state = (call.v.shape[2], call.k.shape[3], call.v.shape[3]) if call.initial is None else call.initial.shape[1:]
+    entries = call.q.new_empty((rows, *state), dtype=torch.float32)
+    table = Segments._make((*(call.q.new_empty(shape, dtype=torch.int32) for shape in shapes), entries))
     if on_gpu(call.q):
         from isodelta._delta.split import gpu
 
-        gpu.cut(table, call.cu_seqlens, length, rule, through)
+        gpu.cut(table, call, rule, through)
     else:
         offsets = [n * length for n in range(batch + 1)] if call.cu_seqlens is None else call.cu_seqlens.tolist()
         _fill(table, offsets, rule, through)
+        entries[table.firsts[:-1]] = 0 if call.initial is None else call.initial.float()
     return table
 
 
@@ -103,6 +110,6 @@ def _fill(table: Segments, offsets: list[int], rule: Rule, through: bool) -> Non
     spare = len(table.spans) - len(spans)
     bounds, *slots = zip(*records, *[(offsets[-1], -1, -1, -1)] * spare, strict=True)
     for target, values in zip(
-        table, ((*bounds, offsets[-1]), firsts, *slots, spans + [(0, -1, tiles)] * spare), strict=True
+        table[:-1], ((*bounds, offsets[-1]), firsts, *slots, spans + [(0, -1, tiles)] * spare), strict=True
     ):
         target.copy_(torch.tensor(values, device="cpu").view(target.shape))

@@ -8,6 +8,7 @@ from isodelta._delta.hopper import copies, mma, ptx, record
 from isodelta._delta.hopper.fragments import BLOCK, MATRIX, indices, load_vector, narrow
 from isodelta._delta.hopper.maps import records
 from isodelta._delta.hopper.maps.records import LIFT, Spans, load_tile, span
+from isodelta._delta.hopper.maps.scan import own_rows
 from isodelta._delta.hopper.schedule import Tile
 
 _DEPTH = gl.constexpr(5)  # tiles in shared memory
@@ -114,8 +115,6 @@ def gated_delta_compose(
             p, n = mma.finish(p, 0), mma.finish(n, 0)
             ptx.arrive(_barrier(_RELEASED, t))
 
-        thread = ptx.thread_here()
-        maps += (number.to(gl.int64) * v_heads + head) * (128 * 256) + 256 * (16 * (thread >> 5) + (thread >> 2 & 7))
-        pointers = maps + 2 * (thread & 3) + (256 * (indices(128)[0] & 8) + (column & ~6))
+        pointers = own_rows(maps + (number.to(gl.int64) * v_heads + head) * (128 * 256), 256, 128)
         ptx.store_global(pointers, n * (unit * (1 / (LIFT * LIFT))), True)
         ptx.store_global(pointers + 128, p * (later * (1 / LIFT)), True)

@@ -1,4 +1,4 @@
-"""The host's side of the maps: describe a call's tensors to both kernels, and launch them."""
+"""The host's side of the maps: describe a call's tensors to the kernels, and launch them."""
 
 import collections
 import functools
@@ -10,7 +10,7 @@ from torch import Tensor
 from isodelta._delta.call import TILE, Call
 from isodelta._delta.hopper import driver, forward
 from isodelta._delta.hopper.driver import Pointer
-from isodelta._delta.hopper.maps import compose, records
+from isodelta._delta.hopper.maps import compose, records, scan
 
 _Records = collections.namedtuple("_Records", records.gated_delta_records.arg_names)  # type: ignore[misc]
 _Compose = collections.namedtuple("_Compose", compose.gated_delta_compose.arg_names)  # type: ignore[misc]
@@ -27,6 +27,28 @@ def maps(call: Call, spans: Tensor, result: Tensor) -> None:
         launch(addresses)
 
 
+def advance(maps: Tensor, firsts: Tensor, states: Tensor) -> None:
+    _, v_heads, _, width = states.shape
+    _plan_scan(states.get_device(), len(firsts) - 1, v_heads, width)([x.data_ptr() for x in (maps, firsts, states)])
+
+
+@functools.lru_cache(256)
+def _plan_scan(device: int, chains: int, v_heads: int, width: int) -> driver.Launch:
+    values = Pointer(0, torch.float32), Pointer(1, torch.int32), Pointer(2, torch.float32), chains, width
+    program, columns = _program(scan_variant(), device, scan.SHARED.value), width // scan.COLUMNS.value
+    at_once = min(chains, max(1, _processors(device) // (columns * v_heads)))
+    return driver.Launch(program, [((columns, v_heads, at_once), values)])
+
+
+def scan_variant() -> driver.Variant:
+    floats = Pointer(0, torch.float32)
+    return driver.Variant.of(scan.gated_delta_scan, (floats, Pointer(0, torch.int32), floats, 0, 0))
+
+
+def _processors(device: int) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count
+
+
 @functools.cache
 def _program(variant: driver.Variant, device: int, shared: int) -> driver.Program:
     return driver.Program(variant, device, {1: shared})
@@ -35,7 +57,7 @@ def _program(variant: driver.Variant, device: int, shared: int) -> driver.Progra
 @functools.lru_cache(256)
 def _plan(device: int, count: int, *description: Any) -> list[driver.Launch]:
     first, second = arguments(count, *description)
-    blocks = records.RESIDENT * torch.cuda.get_device_properties(device).multi_processor_count
+    blocks = records.RESIDENT * _processors(device)
     grids = (blocks, 1, 1), (second.v_heads, min(count, _GRID_LIMIT), -(-count // _GRID_LIMIT))
     parts = zip(variants(first, second), (records.SHARED, compose.SHARED), grids, (first, second), strict=True)
     return [driver.Launch(_program(x, device, shared.value), [(grid, values)]) for x, shared, grid, values in parts]
