@@ -17,7 +17,15 @@ from isodelta._delta.hopper import buffers, chain, copies, inverse, mma, prepare
 from isodelta._delta.hopper.buffers import GATES, KEYED, KEYS, PREPARED, QUERIES, READY, RELEASED, VALUES
 from isodelta._delta.hopper.copies import Gates, PerToken
 from isodelta._delta.hopper.fragments import MATRIX, narrow
-from isodelta._delta.hopper.schedule import Batch, Stretch, each_tile, find_stretch, measure_line, next_piece
+from isodelta._delta.hopper.schedule import (
+    Batch,
+    Stretch,
+    count_used,
+    each_tile,
+    find_stretch,
+    measure_line,
+    next_piece,
+)
 from isodelta._delta.hopper.states import States, cached_tokens, load_state, store_cached, store_checkpoint, store_state
 from isodelta._delta.hopper.step import spans
 
@@ -158,6 +166,8 @@ def gated_delta_forward(
     ptx.do("barrier.cluster.wait.aligned;")  # also empties the L1 cache, so it comes before the first load
     if batch.spans is not None and batch.offsets is not None:  # only the device knows how many there are
         batch = Batch(gl.load(spans.field(batch.spans, 0, spans.FIRST)), *batch[1:])
+    elif batch.initial_slots is not None and batch.offsets is not None:
+        batch = Batch(count_used(batch), *batch[1:])
     sound, longest, length = measure_line(batch)
     runs = (longest > turn.low * length) & (longest <= turn.high * length)
 

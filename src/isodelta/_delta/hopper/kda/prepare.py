@@ -1,0 +1,179 @@
+"""The part of a KDA tile that needs no state, run by one warpgroup. Compare `hopper.prepare`.
+
+With q and k scaled to unit length, G the cumulative log gates, and A and P the decayed k k^T and q k^T of `levels`:
+
+    X = (I + diag(beta) strict_lower(A))^-1
+    update = X diag(beta)            readout = scale lower(P) X diag(beta)           decay = exp(G_C)
+    keys = k * exp(G)                queries = q * exp(G)                            writes = k * exp(G_C - G)
+
+A power of two takes each row of q and k near unit length without rounding it, and the record's scales do the rest.
+The keys and queries take the raw ones' places in shared memory, and the writes follow the keys.
+"""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from isodelta._delta.gates import log_decay
+from isodelta._delta.hopper import inverse, prepare, ptx, record
+from isodelta._delta.hopper.fragments import (
+    BLOCK,
+    MATRIX,
+    ROWS,
+    diagonal,
+    glue,
+    indices,
+    load_strip,
+    load_vector,
+    narrow,
+    own_block,
+    store_vector,
+    times_transposed,
+    vector_offset,
+    widen,
+)
+from isodelta._delta.hopper.kda import channels, levels
+from isodelta._delta.hopper.schedule import Indices, index
+from isodelta._delta.rounding import LOG2E, dither
+
+WRITES = gl.constexpr(2 * MATRIX)  # bytes after the keys
+
+# Vectors after those of `hopper.prepare`, as byte offsets. The caller stores the strengths, and may leave notes.
+STRENGTHS, NOTES, _K_POWERS, _Q_POWERS, _WRITE_POWERS, _K_RESTS, _N_COLUMNS, _P_ROWS, VECTORS_SIZE = (
+    gl.constexpr(prepare.VECTORS_SIZE.value + 256 * i) for i in range(9)
+)
+
+
+class Places(NamedTuple):
+    """In shared memory."""
+
+    keys: gl.tensor
+    queries: gl.tensor
+    record: gl.tensor
+    decay: gl.tensor
+    vectors: gl.tensor
+
+
+@gluon.jit
+def log_decays(g: gl.tensor, half: gl.tensor, gates: gl.tuple, head: gl.tensor) -> gl.tensor:
+    """The gate formulas on 64 channels, in the layout of `channels`. `gates` is a `copies.Gates`."""
+    a_log = None if gates.a_log is None else index(gates.a_log, head)
+    dt_bias = None
+    if gates.dt_bias is not None:
+        channel = 64 * half + channels.channels()[None, :]
+        dt_bias = index(Indices(gates.dt_bias.pointer + channel * gates.channel_stride, gates.dt_bias.stride), head)
+    return log_decay(widen(g), a_log, dt_bias, gates.lower_bound, gates.linear)
+
+
+@gluon.jit
+def _own_products(k_at: gl.tensor, q_at: gl.tensor, dtype: gl.constexpr) -> gl.tuple:
+    """|k|^2, |q|^2 and q k for each token."""
+    kk = gl.zeros([64, 16], gl.float32, BLOCK)
+    qq, qk = kk, kk
+    for j in gl.static_range(8):
+        k, q = load_strip(k_at, own_block(), j, dtype), load_strip(q_at, own_block(), j, dtype)
+        kk, qq, qk = times_transposed(k, k, kk), times_transposed(q, q, qq), times_transposed(q, k, qk)
+    return diagonal(kk), diagonal(qq), diagonal(qk)
+
+
+@gluon.jit
+def _split(log: gl.tensor) -> gl.tuple:
+    """2^log as a power of two and a rest in [1, 2)."""
+    whole = gl.floor(log)
+    return gl.exp2(whole), gl.exp2(log - whole)
+
+
+@gluon.jit
+def _measure(places: Places, scale: gl.tensor, dtype: gl.constexpr, NORMALIZE: gl.constexpr) -> gl.tuple:
+    """All that follows from the rows' lengths. Returns P's diagonal and the solve's row scales."""
+    row, at, vectors = gl.arange(0, 64, ROWS), places.record, places.vectors
+    kk, qq, qk = _own_products(places.keys, places.queries, dtype)
+    log_k, log_q = prepare._log_inverse_norm(kk, NORMALIZE), prepare._log_inverse_norm(qq, NORMALIZE)
+    k_power, k_rest = _split(log_k)
+    q_power, q_rest = _split(log_q)
+    beta = ptx.load_shared(vectors + STRENGTHS + 4 * row)
+    if NORMALIZE:
+        k_length, q_length, readout_rows = 1.0, 1.0, 1.0
+    else:
+        k_length, q_length = gl.exp2(-log_k), gl.exp2(-log_q)
+        readout_rows = q_length[:, None]
+    columns, log_rows = beta * k_length, dither(row, dtype)
+    if dtype == gl.float16:
+        write_power = prepare._key_power(0.0, columns)
+        ptx.store_shared(vectors + _WRITE_POWERS + 4 * row, gl.exp2(write_power))
+        log_rows -= write_power
+
+    ptx.store_shared(vectors + _K_POWERS + 4 * row, k_power)
+    ptx.store_shared(vectors + _Q_POWERS + 4 * row, q_power)
+    ptx.store_shared(vectors + _P_ROWS + 4 * row, q_rest)
+    store_vector(vectors + _K_RESTS, k_rest)
+    store_vector(vectors + _N_COLUMNS, -(columns * k_length * k_rest))
+    prepare.store_columns(vectors, columns, scale)
+    store_vector(at + record.K_SCALE, -(k_rest * k_length))
+    store_vector(at + record.Q_SCALE, scale * q_length * q_rest)
+    return qk * q_power * k_power, ((k_rest * gl.exp2(log_rows))[:, None], readout_rows)
+
+
+@gluon.jit
+def _in_order(pairs: gl.tuple) -> gl.tensor:
+    for bit in gl.static_range(1, 3):
+        swapped: gl.tuple = ()
+        for j in gl.static_range(4):
+            swapped += (gl.where(own_block() & bit != 0, pairs[j ^ bit], pairs[j]),)
+        pairs = swapped
+    return glue(pairs)
+
+
+@gluon.jit
+def prepare_tile(
+    places: Places,
+    fetch_gates: gl.constexpr,
+    apply_gates: gl.constexpr,
+    arguments: gl.tuple,
+    scale: gl.tensor,
+    dtype: gl.constexpr,
+    NORMALIZE: gl.constexpr,
+) -> None:
+    """The record's matrices serve as scratch until they are made.
+
+    The gates come 64 channels at a time, in the layout of `channels`. `fetch_gates(half, *arguments)` starts loading
+    them, and nothing for half 2. `apply_gates(fetched, half, *arguments)` gives log decays, zero past the last token.
+    """
+    k_at, q_at, at, decay_at, vectors = places
+    fetched = fetch_gates(gl.to_tensor(0), *arguments)
+    ptx.pin()
+    own_pairs, rows = _measure(places, scale, dtype, NORMALIZE)
+    ptx.sync_warp()
+    row, column = indices(16)
+    zero = gl.zeros([64, 16], gl.float32, BLOCK)
+    pairs = gl.where(row % 16 == column, own_pairs[:, None], zero), zero, zero, zero
+    for half in range(2):
+        logs = apply_gates(fetched, half, *arguments) * LOG2E
+        ptx.pin()
+        fetched = fetch_gates(half + 1, *arguments)
+        keys, queries = k_at + half * MATRIX, q_at + half * MATRIX
+        k = narrow(channels.load(keys, dtype) * channels.load_vector(vectors + _K_POWERS), gl.float16)
+        q = narrow(channels.load(queries, dtype) * channels.load_vector(vectors + _Q_POWERS), gl.float16)
+        ptx.pin()
+        exchange = at + MATRIX + half * levels.EXCHANGE_SIZE
+        pairs, spans, decay = levels.add_levels(pairs, q, k, logs, (queries, keys + WRITES, at), exchange)
+        ptx.sync_warp()
+        ptx.pin()
+        channels.store(queries, narrow(widen(q) * spans.since, dtype))
+        ptx.pin()
+        channels.store(keys, narrow(widen(k) * spans.since, dtype))
+        ptx.pin()
+        writes = widen(k) * spans.until
+        if dtype == gl.float16:
+            writes *= channels.load_vector(vectors + _WRITE_POWERS)
+        channels.store(keys + WRITES, narrow(writes, dtype))
+        ptx.store_shared(decay_at + 256 * half + vector_offset(channels.channels()), decay)
+
+    scores, token = _in_order(pairs), gl.arange(0, 64, ROWS)
+    p = scores * load_vector(vectors + _K_RESTS, 64) * ptx.load_shared(vectors + _P_ROWS + 4 * token)[:, None]
+    n = scores * load_vector(vectors + _N_COLUMNS, 64)
+    n *= ptx.load_shared(vectors + _K_RESTS + vector_offset(token))[:, None]
+    ptx.sync_warpgroup()
+    inverse.store(at, narrow(n, gl.float16), True)
+    prepare.finish(at, ptx.warp() & 3, narrow(p, gl.float16), rows, vectors, dtype)
