@@ -13,12 +13,12 @@ from torch import Tensor
 import isodelta
 from isodelta._tools.workloads import RULES, Prefill
 
-OURS = "isodelta"
+OURS, SPLIT = "isodelta", "isodelta_split"
 
 Bound = Callable[[], Tensor]  # computes the final states too, and returns the first sequence's rows first
 
 
-def _isodelta(w: Prefill) -> Bound:
+def _isodelta(w: Prefill, split_time: bool = False) -> Bound:
     rule = getattr(isodelta, RULES[w.rule])
     return lambda: rule(
         w.q,
@@ -30,6 +30,7 @@ def _isodelta(w: Prefill) -> Bound:
         cu_seqlens=w.cu_seqlens,
         initial_state=w.state,
         output_final_state=True,
+        split_time=split_time,
     )[0]
 
 
@@ -112,6 +113,7 @@ class Library:
 
 LIBRARIES = {
     OURS: Library("isodelta", ("cuda", "cpu"), _isodelta, tuple(RULES)),
+    SPLIT: Library("isodelta", (), functools.partial(_isodelta, split_time=True), tuple(RULES)),
     "fla": Library("fla", ("cuda",), _fla, tuple(RULES)),
     "flashqla": Library("flash_qla", ("cuda",), _flashqla),
     "flashinfer": Library("flashinfer", ("cuda",), functools.partial(_flashinfer, use_cp="auto")),

@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from isodelta._tools.contenders import OURS
+from isodelta._tools.contenders import OURS, SPLIT
 from isodelta._tools.records import Cell, Record
 from isodelta._tools.workloads import RULES, lengths_name
 
@@ -30,12 +30,13 @@ class Panel:
 
     @property
     def speedups(self) -> dict[Cell, float]:
-        """The fastest peer's time over ours, in the cells that have both."""
+        """The fastest peer's time over ours, in the cells that have both. Ours is the default's, if that was timed."""
         ratios = {}
         for cell, row in self.rows.items():
             times = {name: record.us for name, record in row.items() if record.us}
-            if (ours := times.pop(OURS, None)) and times:
-                ratios[cell] = min(times.values()) / ours
+            ours = [times.pop(name) for name in (OURS, SPLIT) if name in times]
+            if ours and times:
+                ratios[cell] = min(times.values()) / ours[0]
         return ratios
 
     @property
