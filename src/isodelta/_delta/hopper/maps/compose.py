@@ -29,10 +29,10 @@ def _barrier(ring: gl.constexpr, t: gl.tensor) -> gl.tensor:
 @gluon.jit
 def _request(t: gl.tensor, segment: gl.tuple) -> None:
     """The segment's t-th tile from its end."""
-    start, length, first, v_heads, key_head = segment
+    start, length, first, v_heads, head, key_head = segment
     number = ((length - 1) >> 6) - t
     if number >= 0:
-        tile = Tile(0, gl.program_id(0), start + 64 * number, gl.minimum(length - 64 * number, 64), False)
+        tile = Tile(0, head, start + 64 * number, gl.minimum(length - 64 * number, 64), False)
         at, loaded = _stage(t), _barrier(_LOADED, t)
         ptx.wait(_barrier(_RELEASED, t - _DEPTH), (t - _DEPTH) >> 3 & 1)
         ptx.expect(loaded, 4 * MATRIX + records.SIZE)
@@ -59,13 +59,15 @@ def gated_delta_compose(
     spans: Spans,
     v_heads: gl.tensor,
     group: gl.tensor,
+    apart: gl.tensor,
 ) -> None:
-    """The grid is (HV, maps in two axes)."""
+    """The grid is (HV, maps in two axes). With SMs to spare, `apart` is 1 and each half has a block to itself."""
     dtype: gl.constexpr = scratch.dtype.element_ty
-    warp, head = ptx.warp(), gl.program_id(0)
+    warp, warps = ptx.warp(), 8 >> apart
+    head, half = gl.program_id(0) >> apart, gl.program_id(0) & apart
     ptx.declare_shared()
     ptx.init_barrier(_barrier(_LOADED, warp), 1)
-    ptx.init_barrier(_barrier(_RELEASED, warp), 8)
+    ptx.init_barrier(_barrier(_RELEASED, warp), warps)
     ptx.fence_copy_engine()
     ptx.do("bar.sync 2, 256;")
     ptx.do("griddepcontrol.wait;")
@@ -73,14 +75,14 @@ def gated_delta_compose(
     number = gl.program_id(2) * gl.num_programs(1) + gl.program_id(1)
     start, length, first = span(spans, gl.minimum(number, spans.maps - 1))
     start, length, first = ptx.uniform(start), ptx.uniform(length), ptx.uniform(first)
-    if (length >= 0) & (number < spans.maps):
+    if (length >= 0) & (number < spans.maps) & (warp < warps):
         prepared = scratch.to(gl.int64) + (first.to(gl.int64) * v_heads + head) * records.SIZE
-        segment = start, length, prepared, v_heads, head // group
+        segment = start, length, prepared, v_heads, head, head // group
         if warp < _DEPTH - 2:
             _request(warp, segment)
 
         row, column = indices(128)
-        row += 64 * (warp >> 2)
+        row += 64 * (half + (warp >> 2))
         p, n = gl.where(row == column, LIFT, 0.0), gl.zeros([64, 128], gl.float32, BLOCK)
         later, unit = 1.0, 1e-30 if dtype == gl.float16 else 1.0
         for t in range((length + 63) >> 6):
@@ -92,7 +94,7 @@ def gated_delta_compose(
                     copies.scale_key(
                         at + _KEYS, at + _RECORD + records.POWERS - record.KEY_POWERS, 32 * warp + ptx.lane()
                     )
-                ptx.do("bar.sync 2, 256;")
+                ptx.do("bar.sync 1, $1;", ",r", (32 * warps,))
             k = mma.locate(at + _KEYS)
             y = mma.with_rows(rounded, k)
             ptx.pin()
@@ -110,11 +112,11 @@ def gated_delta_compose(
             ptx.pin()
             n = mma.with_columns(_operand(z * write, dtype), mma.locate(at + _VALUES), n)
             ptx.pin()
-            if warp == (t & 7):
+            if warp == (t & warps - 1):
                 _request(t + _DEPTH - 2, segment)
             p, n = mma.finish(p, 0), mma.finish(n, 0)
             ptx.arrive(_barrier(_RELEASED, t))
 
-        pointers = own_rows(maps + (number.to(gl.int64) * v_heads + head) * (128 * 256), 256, 128)
+        pointers = own_rows(maps + (number.to(gl.int64) * v_heads + head) * (128 * 256) + half * (64 * 256), 256, 128)
         ptx.store_global(pointers, n * (unit * (1 / (LIFT * LIFT))), True)
         ptx.store_global(pointers + 128, p * (later * (1 / LIFT)), True)

@@ -58,7 +58,8 @@ def _program(variant: driver.Variant, device: int, shared: int) -> driver.Progra
 def _plan(device: int, count: int, *description: Any) -> list[driver.Launch]:
     first, second = arguments(count, *description)
     blocks = records.RESIDENT * _processors(device)
-    grids = (blocks, 1, 1), (second.v_heads, min(count, _GRID_LIMIT), -(-count // _GRID_LIMIT))
+    second = second._replace(apart=int(2 * count * second.v_heads <= _processors(device)))
+    grids = (blocks, 1, 1), (second.v_heads << second.apart, min(count, _GRID_LIMIT), -(-count // _GRID_LIMIT))
     parts = zip(variants(first, second), (records.SHARED, compose.SHARED), grids, (first, second), strict=True)
     return [driver.Launch(_program(x, device, shared.value), [(grid, values)]) for x, shared, grid, values in parts]
 
@@ -77,4 +78,4 @@ def arguments(count: int, forms: tuple[Any, ...], *options: Any) -> tuple[Any, A
     sizes = records.Spans(table, count), base.batch.bundles, base.group
     bundle = max(n for n in range(1, 5) if base.group % n == 0)
     first = _Records._make((base.k_map, scratch, base.gates, *sizes, bundle, base.NORMALIZE))
-    return first, _Compose._make((base.k_map, base.v_map, scratch, result, *sizes))
+    return first, _Compose._make((base.k_map, base.v_map, scratch, result, *sizes, 0))
