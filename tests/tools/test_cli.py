@@ -3,12 +3,13 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 
 import isodelta
-from isodelta._tools import cli, demo
+from isodelta._tools import cli, demo, records, timing
 
 SMALL = ["--heads", "1/2", "--lengths", "2x40", "70+3", "--normalize", "on"]
 
@@ -161,3 +162,19 @@ def test_a_bad_record_is_located(tmp_path, capsys, line, message):
 def test_bad_options(capsys, tmp_path, arguments, message):
     assert message in refusal(capsys, "bench", *arguments.split())
     assert not list(tmp_path.iterdir())
+
+
+def test_backward(device, capsys):
+    options = ["--device", str(device), "--backward", *SMALL]
+    assert cli.main(["bench", *options, "--libraries", "isodelta", "--output", "out.jsonl"]) == 0
+    text = capsys.readouterr().out
+    assert "forward and backward" in text and ("MiB" in text) == (device.type == "cuda")
+    for result in records.read(Path("out.jsonl")):
+        assert result.cell.backward and result.us > 0 and result.relative_error < 0.005
+        if device.type == "cuda":  # at least o, dq, dk and dv
+            assert result.peak_bytes > sum(result.cell.lengths) * 6 * 128 * 2
+    assert "--backward is not timed for flashinfer" in refusal(capsys, "bench", *options, "--libraries", "flashinfer")
+
+
+def test_overlapping_kernels_count_once():
+    assert timing.covered([(10, 12), (0, 5), (1, 2), (4, 7)]) == 9

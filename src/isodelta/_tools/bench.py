@@ -19,7 +19,7 @@ from torch import Tensor
 
 import isodelta
 from isodelta._tools import timing, workloads
-from isodelta._tools.contenders import LIBRARIES
+from isodelta._tools.contenders import LIBRARIES, Bound
 from isodelta._tools.records import Cell, Record
 
 CHECKED_TOKENS = 80  # enough to cross a chunk's edge; the oracle is slow
@@ -108,7 +108,7 @@ def _inputs(cell: Cell, device: torch.device) -> workloads.Prefill:
 def _warm(cell: Cell, library: str, device: torch.device) -> str | None:
     """Call once, and return the failure if there is one."""
     try:
-        LIBRARIES[library].bind(_inputs(cell, device))()
+        _bind(_inputs(cell, device), library, cell.backward)()
         torch.cuda.synchronize()
         torch.cuda.empty_cache()
     except torch.OutOfMemoryError:  # the others hold memory now, and will not when this one is timed
@@ -120,21 +120,45 @@ def _warm(cell: Cell, library: str, device: torch.device) -> str | None:
 
 def _measure(cell: Cell, library: str, device: torch.device) -> dict[str, Any]:
     try:
-        figures = _figures(_inputs(cell, device), library)
+        figures = _figures(_inputs(cell, device), library, cell.backward)
         torch.cuda.empty_cache()
     except Exception as error:
         return {"failure": _describe(error)}
     return figures
 
 
-def _figures(w: workloads.Prefill, library: str) -> dict[str, Any]:
-    call = LIBRARIES[library].bind(w)
+def _bind(w: workloads.Prefill, library: str, backward: bool) -> Bound:
+    forward = LIBRARIES[library].bind(w)
+    if not backward:
+        return forward
+    leaves, d_out = [x.requires_grad_() for x in (w.q, w.k, w.v, w.g, w.beta, w.state)], torch.randn_like(w.v)
+
+    @torch.enable_grad()
+    def both() -> Tensor:
+        out = forward()
+        torch.autograd.grad(out, leaves, d_out)
+        return out.detach()
+
+    return both
+
+
+def _peak_bytes(call: Bound) -> int:
+    """Above the inputs and the output's gradient."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    call()
+    return torch.cuda.max_memory_allocated() - before
+
+
+def _figures(w: workloads.Prefill, library: str, backward: bool) -> dict[str, Any]:
+    call = _bind(w, library, backward)
     error = _relative_error(call(), w)
     if not math.isfinite(error):
         return {"failure": "its output is not finite"}
     return {
         "library_version": str(getattr(sys.modules[LIBRARIES[library].package], "__version__", "unknown")),
-        "us": round(timing.device_us(call, w.q.device), 2),
+        "us": round(timing.busy_us(call) if backward and w.q.is_cuda else timing.device_us(call, w.q.device), 2),
+        "peak_bytes": _peak_bytes(call) if backward and w.q.is_cuda else None,
         "host_us": round(timing.host_us(call, calls=9), 1) if w.q.is_cuda else None,
         "relative_error": round(error, 9),
     }

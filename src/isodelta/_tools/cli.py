@@ -62,6 +62,7 @@ def _parser() -> argparse.ArgumentParser:
 
     add = subparsers["bench"].add_argument_group("what to time").add_argument
     add("--rule", choices=workloads.RULES, default="gdn", help="the gated delta rule (default) or Kimi Delta Attention")
+    add("--backward", action="store_true", help="time the forward and the backward together, and take their memory")
     add("--libraries", nargs="+", choices=contenders.LIBRARIES, metavar="NAME", help=", ".join(contenders.LIBRARIES))
     add("--heads", nargs="+", type=_heads, metavar="H/HV", help="key and value heads, such as 16/32")
     add("--lengths", nargs="+", type=_lengths, metavar="BATCH", help="such as 4x8192, 100+37+2000 or ragged")
@@ -199,6 +200,10 @@ def _tasks(args: argparse.Namespace, device: torch.device) -> list[bench.Task]:
     libraries = args.libraries or contenders.defaults(device, args.rule)
     if without := [name for name in libraries if args.rule not in contenders.LIBRARIES[name].rules]:
         raise UsageError(f"--rule {args.rule} is not timed for {', '.join(without)}")
+    if args.backward:
+        if args.libraries and (without := [name for name in libraries if name not in contenders.TRAINING]):
+            raise UsageError(f"--backward is not timed for {', '.join(without)}")
+        libraries = [name for name in libraries if name in contenders.TRAINING]
     if missing := [name for name in libraries if not contenders.installed(name)]:
         raise UsageError(f"not installed: {', '.join(missing)}")
     on_gpu = device.type == "cuda"
@@ -209,8 +214,9 @@ def _tasks(args: argparse.Namespace, device: torch.device) -> list[bench.Task]:
         args.lengths or map(_lengths, workloads.LENGTHS if on_gpu else CPU_LENGTHS),
         NORMALIZE[args.normalize],
     )
+    operation = workloads.RULES[args.rule]
     cells = [
-        records.Cell(heads, v_heads, key_dim, value_dim, args.dtype, lengths, normalize, workloads.RULES[args.rule])
+        records.Cell(heads, v_heads, key_dim, value_dim, args.dtype, lengths, normalize, operation, args.backward)
         for (heads, v_heads), (key_dim, value_dim), lengths, normalize in grid
     ]
     return list(dict.fromkeys(itertools.product(cells, libraries)))

@@ -120,6 +120,7 @@ LIBRARIES = {
     "flashinfer_unsplit": Library("flashinfer", ("cuda",), functools.partial(_flashinfer, use_cp=False)),
     "transformers": Library("transformers", ("cpu",), _transformers, tuple(RULES)),
 }
+TRAINING = (OURS, SPLIT, "fla", "flashqla")  # those whose backward is timed
 
 
 def installed(name: str) -> bool:

@@ -23,6 +23,7 @@ class Cell:
     lengths: tuple[int, ...]
     normalize: bool
     operation: str = "gated_delta_rule"
+    backward: bool = False
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class Record:
     host_us: float | None = None
     relative_error: float | None = None
     failure: str | None = None
+    peak_bytes: int | None = None
 
 
 def to_line(record: Record) -> str:

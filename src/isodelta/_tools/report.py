@@ -58,6 +58,7 @@ def panels(records: Iterable[Record]) -> list[Panel]:
         inputs = "q and k normalised in the call" if cell.normalize else "normalised inputs"
         rule = "KDA, " if cell.operation == RULES["kda"] else ""
         title = f"{rule}{record.device}, {cell.dtype}, K = {cell.key_dim}, V = {cell.value_dim}: {inputs}"
+        title += "; forward and backward" * cell.backward
         found.setdefault(title, Panel(title)).rows.setdefault(cell, {})[record.library] = record
     return list(found.values())
 
@@ -92,7 +93,8 @@ def _time(record: Record | None, best: float | None) -> Text:
         return Text()
     if record.us is None:
         return Text("failed", "red")
-    return Text(f"{record.us:,.1f}", "bold green" if record.us == best else "")
+    memory = "" if record.peak_bytes is None else f" ({record.peak_bytes / 2**20:,.0f} MiB)"
+    return Text.assemble((f"{record.us:,.1f}", "bold green" if record.us == best else ""), memory)
 
 
 def _heads_name(cell: Cell) -> str:

@@ -1,9 +1,10 @@
 """The clocks. Each takes a call without arguments, runs it once untimed, and returns microseconds per call."""
 
 import itertools
+import math
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import torch
 
@@ -23,6 +24,27 @@ def graph_us(call: Callable[[], object], calls: int = 4, replays: int = 9) -> fl
         mark.record()
     torch.cuda.synchronize()
     return statistics.median(a.elapsed_time(b) for a, b in itertools.pairwise(marks)) * 1e3 / calls
+
+
+def busy_us(call: Callable[[], object], calls: int = 5) -> float:
+    """The time for which any kernel runs. It serves calls that a graph cannot capture."""
+    call()
+    torch.cuda.synchronize()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        for _ in range(calls):
+            call()
+        torch.cuda.synchronize()
+    kernels = (x.time_range for x in profile.events() if x.device_type == torch.autograd.DeviceType.CUDA)
+    return covered((x.start, x.end) for x in kernels) / calls
+
+
+def covered(intervals: Iterable[tuple[float, float]]) -> float:
+    """A kernel may start early and wait for the one before, so a plain sum would count that time twice."""
+    total, reached = 0.0, -math.inf
+    for start, end in sorted(intervals):
+        total += max(0, end - max(start, reached))
+        reached = max(reached, end)
+    return total
 
 
 def host_us(call: Callable[[], object], calls: int = 20) -> float:
