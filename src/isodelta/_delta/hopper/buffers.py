@@ -1,6 +1,6 @@
 """The map of a block's shared memory, and the barriers that order the work on tile t.
 
-BLOCKS is the size of the cluster; `kernel` says who does what in each.
+BLOCKS is the size of the cluster, or KDA for that rule's cluster; `kernel` says who does what in each.
 """
 
 from triton.experimental import gluon
@@ -8,6 +8,9 @@ from triton.experimental.gluon import language as gl
 
 from isodelta._delta.hopper import prepare, ptx, record
 from isodelta._delta.hopper.fragments import MATRIX
+from isodelta._delta.hopper.kda import prepare as kda_prepare
+
+KDA = gl.constexpr(-4)  # four blocks too; its KEYS hold the writes as well, and its GATES the decay
 
 # Rings of barriers.
 KEYED = gl.constexpr(0)  # K and Q are in this block, and the gates too if it prepares the tile
@@ -25,12 +28,19 @@ KEYS, QUERIES, VALUES, RECORDS, GATES, _VECTORS, _BARRIERS, _END = map(gl.conste
 @gluon.constexpr_function
 def halves(blocks: int) -> int:
     """Of V, in a block that chains."""
-    return 2 if blocks == 1 else 1
+    return 2 if blocks in (1, KDA.value) else 1
+
+
+@gluon.constexpr_function
+def cluster_size(blocks: int) -> int:
+    return abs(blocks)
 
 
 @gluon.constexpr_function
 def depth(ring: int, blocks: int) -> int:
     """K and Q stay from their load, through prepare, to the chain's end, unless prepare has blocks of its own."""
+    if blocks == KDA.value:
+        return (3, 3, 2, 3, 3, 3, 7)[ring]
     keys, others = {1: (4, 3), 2: (5, 3), 4: (3, 5)}[blocks]
     return (keys, keys, others, others, keys, 2, 7)[ring]
 
@@ -38,9 +48,8 @@ def depth(ring: int, blocks: int) -> int:
 @gluon.constexpr_function
 def _size(ring: int, blocks: int) -> int:
     matrix = MATRIX.value
-    return (2 * matrix, 2 * matrix, halves(blocks) * matrix, record.SIZE.value, 512, prepare.VECTORS_SIZE.value, 128)[
-        ring
-    ]
+    keys, vectors = (4, kda_prepare.VECTORS_SIZE) if blocks == KDA.value else (2, prepare.VECTORS_SIZE)
+    return (keys * matrix, 2 * matrix, halves(blocks) * matrix, record.SIZE.value, 512, vectors.value, 128)[ring]
 
 
 @gluon.constexpr_function
@@ -98,9 +107,9 @@ def wait(ring: gl.constexpr, t: gl.tensor, BLOCKS: gl.constexpr) -> None:
 @gluon.jit
 def release(t: gl.tensor, BLOCKS: gl.constexpr) -> None:
     """A chain's warp arrives on RELEASED in every block and on WRITTEN in its own, a lane for each."""
-    lane = ptx.lane()
-    ring, block = gl.where(lane < BLOCKS, RELEASED, WRITTEN), gl.where(lane < BLOCKS, lane, gl.program_id(0))
-    ptx.arrive_remotely(ptx.in_block(barrier(ring, 0, BLOCKS), block) + 8 * (t & 15), lane <= BLOCKS)
+    lane, size = ptx.lane(), cluster_size(BLOCKS)
+    ring, block = gl.where(lane < size, RELEASED, WRITTEN), gl.where(lane < size, lane, gl.program_id(0))
+    ptx.arrive_remotely(ptx.in_block(barrier(ring, 0, BLOCKS), block) + 8 * (t & 15), lane <= size)
 
 
 @gluon.jit

@@ -6,6 +6,8 @@
 
 In this transposed form S, R and R update^T stay in registers as the left operands of `wgmma`. The two steps below
 round alike and differ only in their order. O^T takes V's place in shared memory.
+
+For KDA, which takes the fast step, `decay` scales each column of S, and the last K is another matrix: the writes.
 """
 
 from typing import NamedTuple
@@ -27,10 +29,29 @@ class Inputs(NamedTuple):
     prepared: gl.tensor
 
 
+class ChannelInputs(NamedTuple):
+    """The same for KDA."""
+
+    keys: gl.tensor
+    queries: gl.tensor
+    v: gl.tensor
+    prepared: gl.tensor
+    writes: gl.tensor
+    decay: gl.tensor
+
+
+@gluon.constexpr_function
+def _per_channel(tile: gl.tuple_type) -> bool:
+    return "decay" in tile.fields
+
+
 @gluon.jit
 def _load_decay(tile: Inputs) -> gl.tensor:
     """From a copy for each lane. ptxas would move a single value to a uniform register, and stall for it at once."""
-    return ptx.load_shared(ptx.opaque_add(tile.prepared + record.DECAY, 16 * (ptx.lane() & 3)))
+    if not _per_channel(tile.type):
+        return ptx.load_shared(ptx.opaque_add(tile.prepared + record.DECAY, 16 * (ptx.lane() & 3)))
+    else:
+        return load_vector(tile.decay, 128)
 
 
 @gluon.jit
@@ -77,6 +98,7 @@ def start_fast_step(state: gl.tensor, ahead: gl.tuple, tile: Inputs, dtype: gl.c
     The last product, which makes the new state, is left running.
     """
     k, q, prepared = mma.locate(tile.keys), mma.locate(tile.queries), mma.locate(tile.prepared)
+    writes = mma.locate(tile.writes) if _per_channel(tile.type) else k
     v, decay, k_scale = ahead
     s = narrow(state, dtype)
     sk = mma.with_rows(s, k)
@@ -91,7 +113,7 @@ def start_fast_step(state: gl.tensor, ahead: gl.tuple, tile: Inputs, dtype: gl.c
     ptx.pin()
     o = mma.with_triangle(r, prepared, READOUT, mma.finish(sq, 1) * q_scale)
     ptx.pin()
-    state = mma.with_columns(narrow(mma.finish(u, 1), dtype), k, state)
+    state = mma.with_columns(narrow(mma.finish(u, 1), dtype), writes, state)
     ptx.pin()
     store_transposed(tile.v, narrow(mma.finish(o, 1), dtype))
     return state

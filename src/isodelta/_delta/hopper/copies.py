@@ -44,12 +44,16 @@ class Gates(NamedTuple):
     lower_bound: Any
     beta_scale: Any
     linear: Any
+    channel_stride: Any = None  # for KDA, that of dt_bias; g's channels are dense
 
 
 @gluon.jit
 def chains(BLOCKS: gl.constexpr) -> gl.tensor:
     """Whether this block runs a chain."""
-    return True if BLOCKS <= 2 else gl.program_id(0) < 2
+    if BLOCKS == buffers.KDA:
+        return gl.program_id(0) == 0
+    else:
+        return True if BLOCKS <= 2 else gl.program_id(0) < 2
 
 
 @gluon.jit

@@ -32,7 +32,7 @@ def forward(call: Call) -> None:
     tensors = tensors_of(call)
     plan = _plan(call.q.get_device(), *describe(call, tensors))
     addresses = [0 if x is None else x.data_ptr() for x in tensors]
-    if plan is None or (addresses[0] | addresses[1] | addresses[2] | addresses[3]) % 16:
+    if plan is None or any(address % 16 for address in addresses[: 4 + call.per_channel]):
         return _forward_otherwise(call)
     launch, scratch = plan
     handover = call.q.new_empty(scratch)
@@ -50,11 +50,9 @@ def _forward_otherwise(call: Call) -> None:
 
 
 def aligned(call: Call) -> Call:
-    k, q, v, out = (
-        x if _mappable(x.stride()) and x.data_ptr() % 16 == 0 else x.clone(memory_format=torch.contiguous_format)
-        for x in (call.k, call.q, call.v, call.out)
-    )
-    return dataclasses.replace(call, k=k, q=q, v=v, out=out)
+    rows = {name: getattr(call, name) for name in ("k", "q", "v", "out", "g")[: 4 + call.per_channel]}
+    unfit = {name: x for name, x in rows.items() if not _mappable(x.stride()) or x.data_ptr() % 16}
+    return dataclasses.replace(call, **{n: x.clone(memory_format=torch.contiguous_format) for n, x in unfit.items()})
 
 
 def _mappable(strides: tuple[int, ...]) -> bool:
@@ -75,21 +73,22 @@ def describe(call: Call, tensors: tuple[Tensor | None, ...]) -> tuple[Any, ...]:
 
 
 @functools.cache
-def _program(variant: driver.Variant, device: int) -> driver.Program:
-    return driver.Program(variant, device, {blocks: buffers.total_size(blocks) for blocks in shapes.PACE})
+def _program(variant: driver.Variant, device: int, per_channel: bool) -> driver.Program:
+    kinds = [buffers.KDA.value] if per_channel else shapes.PACE
+    return driver.Program(variant, device, {abs(blocks): buffers.total_size(blocks) for blocks in kinds})
 
 
 @functools.lru_cache(256)
 def _plan(device: int, *description: Any) -> tuple[driver.Launch, int] | None:
     """The launch and its scratch in 16-bit elements, if the call can run as it is. A model's layers share one."""
     base = arguments(*description)
-    if base.batch.sequences == 0 or not all(_mappable(strides) for _, _, strides in description[0][:4]):
+    if base.batch.sequences == 0 or not all(len(x) < 4 or _mappable(x) for _, _, x in description[0][:5]):
         return None
     return plan_for(base, device)
 
 
 def plan_for(base: Any, device: int) -> tuple[driver.Launch, int]:
-    program = _program(driver.Variant.of(gated_delta_forward, base), device)
+    program = _program(driver.Variant.of(gated_delta_forward, base), device, base.gates.channel_stride is not None)
     batch, launches = base.batch, []
     sizes = batch.bundles, base.group, batch.tokens, batch.sequences
     chosen = shapes.candidates(program.resident_clusters, *sizes, batch.offsets is not None, batch.spans is not None)
@@ -116,8 +115,17 @@ def arguments(
     (rows, tokens, v_heads, _), heads = v.shape, k.shape[2]
     sequences = rows if offsets is None else offsets.shape[0] - 1
     numbers = (None if x is None else float(x) for x in (lower_bound, beta_scale))
+    channel_stride = None if len(g.shape) == 3 else dt_bias.strides[1] if dt_bias else 0
     gates = Gates._make(
-        (_per_token(g), _per_token(beta), _indices(a_log), _indices(dt_bias), *numbers, Constant(linear))
+        (
+            _per_token(g),
+            _per_token(beta),
+            _indices(a_log),
+            _indices(dt_bias),
+            *numbers,
+            Constant(linear),
+            channel_stride,
+        )
     )
     handover = Pointer(len(forms), torch.float32)
     # A tensor without tokens has no address, and its map needs one.

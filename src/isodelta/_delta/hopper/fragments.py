@@ -107,6 +107,27 @@ def indices(width: gl.constexpr) -> gl.tuple:
     return gl.broadcast(gl.arange(0, 64, ROWS)[:, None], gl.arange(0, width, COLUMNS)[None, :])
 
 
+# Each warp's own 16 x 16 block of a strip.
+
+
+@gluon.jit
+def times_transposed(a: gl.tensor, b: gl.tensor, c: gl.tensor) -> gl.tensor:
+    """a b^T + c."""
+    kind: gl.constexpr = ".bf16" if a.dtype == gl.bfloat16 else ".f16"
+    product: gl.constexpr = "mma.sync.aligned.m16n8k16.row.col.f32" + kind + kind + ".f32 "
+    left: gl.constexpr = product + "{$0, $1, $2, $3}, {$16, $17, $18, $19}, {$20, $22}, {$0, $1, $2, $3};"
+    right: gl.constexpr = product + "{$4, $5, $6, $7}, {$16, $17, $18, $19}, {$21, $23}, {$4, $5, $6, $7};"
+    constraints: gl.constexpr = "=f," * 8 + "0,1,2,3,4,5,6,7" + ",r" * 8
+    return gl.inline_asm_elementwise(left + right, constraints, [c, a, b], gl.float32, True, 8)
+
+
+@gluon.jit
+def diagonal(x: gl.tensor) -> gl.tensor:
+    left, right = halves(x)
+    row, column = indices(8)
+    return gl.sum(gl.where(row % 8 == column, gl.where(row // 8 % 2 == 0, left, right), 0.0), 1)
+
+
 # Shared memory.
 
 
@@ -134,13 +155,30 @@ def store_block(address: gl.tensor, x: gl.tensor, TRANSPOSE: gl.constexpr) -> No
 
 
 @gluon.jit
+def load_strip(
+    at: gl.tensor, block: gl.tensor, j: gl.constexpr, dtype: gl.constexpr, RIGHT: gl.constexpr = False
+) -> gl.tensor:
+    """Strip j of a matrix, each warp taking the 16 rows that it names.
+
+    RIGHT puts it in the registers that `times_transposed` wants for its right operand.
+    """
+    lane = ptx.lane()
+    if RIGHT:
+        lane = lane & 7 | lane >> 1 & 8 | lane << 1 & 16
+    at += 2048 * block + 128 * (lane & 15) + 16 * (lane >> 4 ^ lane & 7)
+    x = load_block((at ^ 32 * (j % 4)) + j // 4 * MATRIX, gl.zeros([64, 16], dtype, BLOCK), False)
+    if RIGHT:
+        text: gl.constexpr = "mov.b32 $0, $4; mov.b32 $1, $6; mov.b32 $2, $5; mov.b32 $3, $7;"
+        x = gl.inline_asm_elementwise(text, "=&r,=&r,=&r,=&r,r,r,r,r", [x], dtype.value, True, 8)
+    return x
+
+
+@gluon.jit
 def load_rows(at: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
     """A 64 x 128 matrix."""
-    lane, like = ptx.lane(), gl.zeros([64, 16], dtype, BLOCK)
     strips: gl.tuple = ()
-    at += 2048 * own_block() + 128 * (lane & 15) + 16 * (lane >> 4 ^ lane & 7)
     for j in gl.static_range(8):
-        strips += (load_block((at ^ 32 * (j % 4)) + j // 4 * MATRIX, like, False),)
+        strips += (load_strip(at, own_block(), j, dtype),)
     return glue(strips)
 
 
@@ -167,10 +205,15 @@ def store_transposed(at: gl.tensor, x: gl.tensor) -> None:
 
 
 @gluon.jit
+def vector_offset(i: gl.tensor) -> gl.tensor:
+    """Of float i of 64, in the order that lets `load_vector` read 16 bytes at a time."""
+    return 4 * ((i & 0b110001) + 2 * (i & 6)) + (i & 8)
+
+
+@gluon.jit
 def vector_places(at: gl.tensor) -> gl.tensor:
-    """Of a float for each row, in the order that lets `load_vector` read 16 bytes at a time."""
-    row = gl.arange(0, 64, ROWS)
-    return at + 4 * ((row & 0b110001) + 2 * (row & 6)) + (row & 8)
+    """Of a float for each row."""
+    return at + vector_offset(gl.arange(0, 64, ROWS))
 
 
 @gluon.jit
@@ -181,6 +224,5 @@ def store_vector(at: gl.tensor, x: gl.tensor) -> None:
 @gluon.jit
 def load_vector(at: gl.tensor, width: gl.constexpr) -> gl.tensor:
     """As a scale for each column."""
-    address = ptx.opaque_add(at, 16 * (ptx.lane() & 3)) + 4 * (gl.arange(0, width, COLUMNS) & 0b110000)
-    text: gl.constexpr = "ld.shared.v4.f32 {$0, $1, $2, $3}, [$4];"
-    return gl.inline_asm_elementwise(text, "=f,=f,=f,=f,r,r,r,r", [address], gl.float32, False, 4)[None, :]
+    address = ptx.opaque_add(at, 16 * (ptx.lane() & 3)) + 4 * (gl.arange(0, width, COLUMNS) & -16)
+    return ptx.load_shared_fours(address)[None, :]

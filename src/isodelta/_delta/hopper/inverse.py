@@ -72,11 +72,15 @@ def _block_at(at: gl.tensor, i: gl.tensor, j: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def store(at: gl.tensor, n: gl.tensor) -> None:
-    """Takes 8 KiB. What lies on and above the diagonal is ignored."""
+def store(at: gl.tensor, n: gl.tensor, TRANSPOSED: gl.constexpr = False) -> None:
+    """Takes 8 KiB. What lies on and above N's diagonal is ignored."""
     strips = cut(n)
     for j in gl.static_range(4):
-        store_block(_block_at(at, own_block(), j), strips[j], False)
+        if TRANSPOSED:  # the quarters off a block's diagonal change places too
+            lane = ptx.lane()
+            store_block(_block_at(at, j, own_block()) + 16 * (lane & 8) - 8 * (lane & 16), strips[j], True)
+        else:
+            store_block(_block_at(at, own_block(), j), strips[j], False)
     ptx.sync_warp()
     diagonal = _block_at(at, own_block(), own_block())
     store_block(

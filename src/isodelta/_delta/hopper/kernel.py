@@ -5,6 +5,7 @@
     4    two blocks run one chain each, and two more prepare
 
 All give the same bits. A larger cluster finishes a stream sooner, and a smaller one wastes less of the GPU.
+KDA has one shape of its own, which `kda.blocks` describes.
 In each block, the first three warpgroups chain or prepare, and the last one's warps move data.
 """
 
@@ -13,10 +14,12 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from isodelta._delta.hopper import buffers, chain, copies, inverse, mma, prepare, ptx, record
-from isodelta._delta.hopper.buffers import GATES, KEYED, KEYS, PREPARED, QUERIES, READY, RELEASED, VALUES
+from isodelta._delta.hopper import buffers, chain, copies, inverse, mma, prepare, ptx
+from isodelta._delta.hopper.buffers import GATES, KDA, KEYED, KEYS, PREPARED, QUERIES, READY, RELEASED, VALUES
 from isodelta._delta.hopper.copies import Gates, PerToken
 from isodelta._delta.hopper.fragments import MATRIX, narrow
+from isodelta._delta.hopper.kda import blocks as kda
+from isodelta._delta.hopper.kda.prepare import WRITES
 from isodelta._delta.hopper.schedule import (
     Batch,
     Stretch,
@@ -42,14 +45,18 @@ class Turn(NamedTuple):
 @gluon.constexpr_function
 def _registers(blocks: int) -> tuple[int, int, int]:
     """For each thread that chains, that prepares, and that does neither. A block's four warpgroups share 512."""
-    return {1: (176, 136, 24), 2: (216, 136, 24), 4: (248, 200, 56)}[blocks]
+    return {1: (176, 136, 24), 2: (216, 136, 24), 4: (248, 200, 56), KDA.value: (232, 232, 24)}[blocks]
 
 
 @gluon.jit
 def _inputs(t: gl.tensor, half: gl.tensor, BLOCKS: gl.constexpr) -> chain.Inputs:
-    v = buffers.at(VALUES, t, BLOCKS) + (half * MATRIX if BLOCKS == 1 else 0)
+    v = buffers.at(VALUES, t, BLOCKS) + (half * MATRIX if buffers.halves(BLOCKS) == 2 else 0)
+    keys, queries = buffers.at(KEYS, t, BLOCKS), buffers.at(QUERIES, t, BLOCKS)
     prepared = buffers.record_at(t, gl.program_id(0), BLOCKS)
-    return chain.Inputs(buffers.at(KEYS, t, BLOCKS), buffers.at(QUERIES, t, BLOCKS), v, prepared)
+    if BLOCKS == KDA:
+        return chain.ChannelInputs(keys, queries, v, prepared, keys + WRITES, buffers.at(GATES, t, BLOCKS))
+    else:
+        return chain.Inputs(keys, queries, v, prepared)
 
 
 @gluon.jit
@@ -67,7 +74,7 @@ def _run_chain(stretch: Stretch, states: States, half: gl.tensor, dtype: gl.cons
         first, end = ptx.uniform(end), ptx.uniform(end + ((piece.end - piece.start + 63) >> 6))
         state, cached = load_state(states, stretch, piece, half), cached_tokens(stretch, piece)
         if first < end:
-            if BLOCKS > 1:
+            if BLOCKS != 1:
                 ahead = _load_ahead(first, half, dtype, BLOCKS)
             for t in range(first, end):
                 store_checkpoint(states, piece, half, piece.start + 64 * (t - first), state)
@@ -89,6 +96,14 @@ def _run_chain(stretch: Stretch, states: States, half: gl.tensor, dtype: gl.cons
 
 
 @gluon.jit
+def _prepares(warp: gl.tensor, BLOCKS: gl.constexpr) -> gl.tensor:
+    if BLOCKS == KDA:
+        return (warp < 8) & (gl.program_id(0) > 0)
+    else:
+        return (warp >= 4) & (warp < 12) & (gl.program_id(0) >= BLOCKS - 2)
+
+
+@gluon.jit
 def _run_preparer(
     warp: gl.tensor,
     tiles: gl.tensor,
@@ -107,13 +122,9 @@ def _run_preparer(
         scores, rows, scales = prepare.score(k, q, gates, vectors, scale, dtype, NORMALIZE)
         buffers.wait(RELEASED, t - buffers.record_distances(BLOCKS)[0], BLOCKS)
         n, p = prepare.weigh(scores, vectors)
-        inverse.store(at, n)  # borrows the place of the record's matrices
+        inverse.store(at, n)
         prepare.store_scales(at, scales, dtype)
-        ptx.sync_warpgroup()
-        update, readout = prepare.solve(at, warp & 3, p, rows, vectors, dtype)
-        ptx.sync_warpgroup()
-        record.store_matrix(at, record.UPDATE, update)
-        record.store_matrix(at, record.READOUT, readout)
+        prepare.finish(at, warp & 3, p, rows, vectors, dtype)
         ptx.arrive(buffers.barrier(PREPARED, t, BLOCKS))
 
 
@@ -122,9 +133,15 @@ def _run_copies(
     warp: gl.tensor, stretch: Stretch, out: PerToken, gates: Gates, group: gl.tensor, BLOCKS: gl.constexpr
 ) -> None:
     if warp == 12:
-        each_tile(stretch, copies.feed_keys, (group, gates, BLOCKS))
+        if BLOCKS == KDA:
+            each_tile(stretch, kda.feed_keys, (group, gates))
+        else:
+            each_tile(stretch, copies.feed_keys, (group, gates, BLOCKS))
     elif warp == 13:
-        copies.share_records(stretch.tiles, out.pointer.dtype.element_ty, BLOCKS)
+        if BLOCKS == KDA:
+            kda.share_tiles(stretch.tiles)
+        else:
+            copies.share_records(stretch.tiles, out.pointer.dtype.element_ty, BLOCKS)
     elif (warp == 14) & copies.chains(BLOCKS):
         each_tile(stretch, copies.feed_values, (BLOCKS,))
         if stretch.batch.offsets is not None and stretch.batch.spans is None and gl.program_id(0) == 0:
@@ -147,9 +164,10 @@ def gated_delta_forward(
     group: gl.tensor,
     scale: gl.tensor,
     NORMALIZE: gl.constexpr,
-    BLOCKS: gl.constexpr,
+    CLUSTER: gl.constexpr,
 ) -> None:
     """Each block has 16 warps. `group` is HV / H."""
+    BLOCKS: gl.constexpr = CLUSTER if gates.channel_stride is None else KDA
     dtype: gl.constexpr = out.pointer.dtype.element_ty
     warp = ptx.warp()
     buffers.initialize(warp, BLOCKS)
@@ -175,10 +193,14 @@ def gated_delta_forward(
         stretch = Stretch(batch, *find_stretch(batch, sound, longest, length))
         if (warp < 4 * buffers.halves(BLOCKS)) & copies.chains(BLOCKS):
             ptx.take_registers(_registers(BLOCKS)[0])
-            _run_chain(stretch, states, warp >> 2 if BLOCKS == 1 else gl.program_id(0), dtype, BLOCKS)
-        elif (warp >= 4) & (warp < 12) & (gl.program_id(0) >= BLOCKS - 2):
+            half = warp >> 2 if buffers.halves(BLOCKS) == 2 else gl.program_id(0)
+            _run_chain(stretch, states, half, dtype, BLOCKS)
+        elif _prepares(warp, BLOCKS):
             ptx.take_registers(_registers(BLOCKS)[1])
-            _run_preparer(warp, ptx.uniform(stretch.tiles), scale, dtype, NORMALIZE, BLOCKS)
+            if BLOCKS == KDA:
+                kda.run_preparer(warp, ptx.uniform(stretch.tiles), gates, scale, dtype, NORMALIZE)
+            else:
+                _run_preparer(warp, ptx.uniform(stretch.tiles), scale, dtype, NORMALIZE, BLOCKS)
         else:
             ptx.yield_registers(_registers(BLOCKS)[2])
             _run_copies(warp, stretch, out, gates, group, BLOCKS)

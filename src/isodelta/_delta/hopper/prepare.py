@@ -22,8 +22,8 @@ from isodelta._delta.hopper import inverse, mma, ptx, record
 from isodelta._delta.hopper.fragments import (
     ROWS,
     cut,
+    diagonal,
     halves,
-    indices,
     load_rows,
     load_vector,
     narrow,
@@ -67,9 +67,7 @@ def _four_squares(x: gl.tensor) -> gl.tensor:
 def _diagonal(x: gl.tensor) -> gl.tensor:
     a, b, c, d = cut(x)
     block = own_block()
-    left, right = halves(gl.where(block < 2, gl.where(block == 0, a, b), gl.where(block == 2, c, d)))
-    row, column = indices(8)
-    return gl.sum(gl.where(row % 8 == column, gl.where(row // 8 % 2 == 0, left, right), 0.0), 1)
+    return diagonal(gl.where(block < 2, gl.where(block == 0, a, b), gl.where(block == 2, c, d)))
 
 
 @gluon.jit
@@ -83,6 +81,13 @@ def _key_power(log_k: gl.tensor, beta: gl.tensor) -> gl.tensor:
     log_beta = ptx.log2(beta)
     wanted = gl.floor(gl.minimum(gl.maximum(log_k + 0.5 * log_beta, -24.0), 10.0))
     return gl.where((beta > 0.0) & ((log_k + log_beta < -9.0) | (log_k > 2.0)), wanted, 0.0)
+
+
+@gluon.jit
+def store_columns(vectors: gl.tensor, columns: gl.tensor, scale: gl.tensor) -> None:
+    """The column scales that `solve` reads."""
+    store_vector(vectors + _UPDATE_COLUMNS, columns)
+    store_vector(vectors + _READOUT_COLUMNS, columns * scale)
 
 
 @gluon.jit
@@ -122,8 +127,7 @@ def score(
         norm = gl.exp2(-log_k)
         strength, columns, log_read = beta * norm * norm, beta * norm, gl.zeros_like(log_k)
         q_scale, readout_rows = scale * gl.exp2(total), gl.exp2(-log_q)[:, None]
-    store_vector(vectors + _UPDATE_COLUMNS, columns)
-    store_vector(vectors + _READOUT_COLUMNS, columns * scale)
+    store_columns(vectors, columns, scale)
     # One exponential serves both matrices, so the strength must be possible to divide out again.
     log_row = log_k + ptx.log2(strength + 1e-12)
     power = _key_power(log_read, beta) if dtype == gl.float16 else 0.0
@@ -162,6 +166,18 @@ def solve(
         update = (narrow(x * load_vector(vectors + _UPDATE_COLUMNS + 64 * j, 16) * rows[0], dtype),) + update
         readout = (narrow(px * load_vector(vectors + _READOUT_COLUMNS + 64 * j, 16) * rows[1], dtype),) + readout
     return update, readout
+
+
+@gluon.jit
+def finish(
+    at: gl.tensor, own: gl.tensor, p: gl.tensor, rows: gl.tuple, vectors: gl.tensor, dtype: gl.constexpr
+) -> None:
+    """Turn N, which each warp has stored in the place of the record's matrices, into those."""
+    ptx.sync_warpgroup()
+    update, readout = solve(at, own, p, rows, vectors, dtype)
+    ptx.sync_warpgroup()
+    record.store_matrix(at, record.UPDATE, update)
+    record.store_matrix(at, record.READOUT, readout)
 
 
 @gluon.jit

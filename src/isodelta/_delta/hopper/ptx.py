@@ -212,6 +212,13 @@ def load_shared(address: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def load_shared_fours(address: gl.tensor) -> gl.tensor:
+    """Each four of a thread's elements come from the first one's address."""
+    text: gl.constexpr = "ld.shared.v4.f32 {$0, $1, $2, $3}, [$4];"
+    return gl.inline_asm_elementwise(text, "=f,=f,=f,=f,r,r,r,r", [address], gl.float32, False, 4)
+
+
+@gluon.jit
 def store_shared(address: gl.tensor, x: gl.tensor) -> None:
     if x.dtype == gl.float32:
         do("st.shared.f32 [$1], $2;", ",r,f", (address, x))
@@ -230,6 +237,13 @@ def scale_row(address: gl.tensor, factor: gl.tensor) -> None:
         st.shared.v4.b32 [at], {a, b, c, d};
         add.u32 i, i, 16; setp.lt.u32 p, i, 128; @p bra again; }"""
     do(text, ",r,h", (address, factor))
+
+
+@gluon.jit
+def prefetch(pointer: gl.tensor, size: gl.constexpr) -> None:
+    """Each thread brings its own bytes to L2."""
+    for line in gl.static_range(0, size, 128):
+        do("prefetch.global.L2 [$1 + $2];", ",l,n", (pointer, line))
 
 
 @gluon.jit

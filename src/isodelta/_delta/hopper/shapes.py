@@ -41,7 +41,7 @@ def candidates(
     most = (tokens / 64 + PAD.value) / (tokens / 64 + PAD.value * (1 if or_fewer else sequences)) if packed else least
     shapes: list[Shape] = []
     high, work_of_larger = math.inf, math.inf
-    for blocks in sorted((blocks for blocks in PACE if clusters[blocks]), reverse=True):
+    for blocks in sorted((blocks for blocks in PACE if clusters.get(blocks)), reverse=True):
         alone, loaded = PACE[blocks]
         size, teams = _teams(clusters[blocks], group)
         work = loaded * v_heads / (size * teams)
