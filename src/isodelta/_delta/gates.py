@@ -4,8 +4,12 @@ import triton
 import triton.language as tl
 
 from isodelta._delta import call
+from isodelta._delta.rounding import LOG2E
 
 GATE_FLOOR = tl.constexpr(call.GATE_FLOOR)
+
+# A minimax polynomial for log1p(x) / x on [0, 1], good to 2.2e-7. These are the factors of x^7 down to x.
+_LOG1P = tl.constexpr((-0.00877893346, 0.0449865683, -0.109022814, 0.17847202, -0.245368641, 0.332840635, -0.499981803))
 
 
 @triton.jit
@@ -15,10 +19,12 @@ def sigmoid(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def softplus(x: tl.tensor) -> tl.tensor:
-    """max(x, 0) + log1p(exp(-|x|)). The quotient undoes the rounding of 1 + small, so weak gates keep their digits."""
-    small = tl.exp(-tl.abs(x))
-    rounded = 1.0 + small
-    return tl.where(x > 0.0, x, 0.0) + tl.where(rounded == 1.0, small, tl.log(rounded) * (small / (rounded - 1.0)))
+    """max(x, 0) + log1p(exp(-|x|)). Weak gates keep their digits, at a quarter of a logarithm's cost."""
+    small = tl.exp2(tl.abs(x) * -LOG2E)
+    ratio = tl.fma(small, _LOG1P[0], _LOG1P[1])
+    for i in tl.static_range(2, 7):
+        ratio = tl.fma(ratio, small, _LOG1P[i])
+    return tl.fma(tl.fma(ratio, small, 1.0), small, tl.maximum(x, 0.0))
 
 
 @triton.jit
