@@ -37,7 +37,8 @@ class Geometry:
         k_at      raw keys [rows, K]
         v_at      values [group, rows, V]
         gates_at  [group, rows, gate_width] in `gate_dtype`: the log decay or decays, then the strength
-        spare_at  16 bytes that a kernel may use, which are zero between calls
+        spare_at  four int32 for the Hopper path: a counter that is zero between calls, and the length at the last
+                  commit, which affects only the order of work
 
     Token p lies in row p % rows, and in the convolution's row p % conv_rows. Rows outside the cursor hold anything.
     """

@@ -6,7 +6,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from isodelta._core import rows
+from isodelta._core import launch, rows
 from isodelta._core.launch import Launcher
 from isodelta._delta import cursors
 from isodelta._delta.history import Geometry
@@ -22,9 +22,11 @@ def commit(
 ) -> None:
     layers, slot_count, heads, _ = storage.shape
     indices = [x for i in (slots, counts, positions, targets) for x in strided(i)]
+    overlap = launch.from_hopper_on(storage.device)
     move_cursors(
         (-(-len(slots) // LANES.value) * layers * heads, 1, 1), storage, *outer_strides(storage), slot_count, heads,
-        len(slots), *indices, rows.power_of_two(geometry.cursors), geometry, num_warps=4,
+        len(slots), *indices, rows.power_of_two(geometry.cursors), geometry, overlap, num_warps=4,
+        **({"launch_pdl": True} if overlap else {}),
     )  # fmt: skip
 
 
@@ -60,13 +62,16 @@ def move_cursors(
     storage: tl.tensor, layer_stride: tl.int64, slot_stride: tl.int64, head_stride: tl.int64, slot_count: tl.int64,
     heads: tl.int32, sequences: tl.int32, slots: tl.tensor, slots_stride: tl.int64, counts: tl.tensor,
     counts_stride: tl.int64, positions: tl.tensor | None, positions_stride: tl.int64, targets: tl.tensor | None,
-    targets_stride: tl.int64, CURSORS: tl.constexpr, GEOMETRY: tl.constexpr,
+    targets_stride: tl.int64, CURSORS: tl.constexpr, GEOMETRY: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program takes one layer and head of several sequences, so that a snapshot's blocks spread over programs."""
     groups = tl.cdiv(sequences, LANES)
     block, lane = tl.program_id(0) // groups, tl.arange(0, LANES)[:, None]
     storage += (block // heads * layer_stride + block % heads * head_stride) * 16
     n = tl.program_id(0) % groups * LANES + lane
+    if OVERLAP:  # the launch overlaps the end of the kernel before it
+        tl.extra.cuda.gdc_wait()
+        tl.extra.cuda.gdc_launch_dependents()
     slot = entry(slots, slots_stride, n, n < sequences, -1)
     count = entry(counts, counts_stride, n, n < sequences, 0)
     position = entry(positions, positions_stride, n, n < sequences, 0)
@@ -83,6 +88,9 @@ def move_cursors(
     requests.store_cursor(
         storage + slot * slot_stride * 16, index, (length + count, pending * 0, folded, stamp), wanted
     )
+    if GEOMETRY.path == "hopper":
+        note = typed(storage + slot * slot_stride * 16 + GEOMETRY.spare_at, tl.int32) + 1 + index
+        tl.store(note, length + count, wanted & (index == 0))
 
     if targets is not None:
         wanted &= target >= 0
