@@ -38,6 +38,17 @@ def backward(call: Call, grads: Grads) -> None:
                 cpu.write_states(grads.initial, [s.number for s in group], d_state)
 
 
+def rewind(call: Call, d_initial: Tensor) -> None:
+    """Only the initial state's gradient."""
+    with torch.inference_mode(), plain_fp32():
+        for group in cpu.groups(call, cpu.requests(call)):
+            d_state = cpu.load_states(call, group, call.final)
+            for window in reversed([*cpu.windows(call, group)]):
+                terms = cpu.measure(call, window)
+                _rewind(cpu.chunks_of(terms, window), terms, window.load(call.out), d_state)
+            cpu.write_states(d_initial, [s.number for s in group], d_state)
+
+
 def _replay(chunks: cpu.Chunks, values: Tensor, states: Tensor) -> list[Tensor]:
     """Advances `states`. Returns each chunk's first state, R and U. `values` become R."""
     state, before, written = states.flatten(0, 1)[: values.shape[1]], [], []

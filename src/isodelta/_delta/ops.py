@@ -39,15 +39,21 @@ def _forward_of(path: Path) -> Callable[[Call], None]:
     return importlib.import_module(f"isodelta._delta.{module}").forward
 
 
+def routines_of(call: Call) -> split.Routines:
+    return _routines(path_of(call), call.per_channel)
+
+
 @functools.cache
-def routines_of(path: Path) -> split.Routines:
+def _routines(path: Path, per_channel: bool) -> split.Routines:
     backward = _backward_of(path != "cpu")
     routines = split.Routines(_forward_of(path), backward, split.passes.rewind_by(backward))
+    if path == "cpu":
+        return routines._replace(rewind=importlib.import_module("isodelta._delta.cpu_backward").rewind)
     if path != "hopper":
         return routines
     from isodelta._delta.hopper.maps import host
 
-    return routines._replace(maps=host.maps, advance=host.advance)
+    return routines._replace(maps=None if per_channel else host.maps, advance=host.advance, values=128)
 
 
 def path_of(call: Call) -> Path:
@@ -60,7 +66,7 @@ def run(call: Call, segment: int = 0) -> None:
     if checking:
         validate.values(call)
     if segment:
-        split.forward(call, segment, routines_of(path_of(call)))
+        split.forward(call, segment, routines_of(call))
     else:
         _forward_of(path_of(call))(call)
     if checking:
@@ -165,7 +171,7 @@ def backward(
     d_g, d_beta = (x.new_empty(x.shape, dtype=torch.float32) for x in (g, beta))
     d_first = None if first is None else first.new_empty(first.shape, dtype=torch.float32)
     grads = Grads(d_q, d_k, d_v, d_g, d_beta, d_first)
-    split.backward(call, grads, segment, routines_of(path_of(call)))
+    split.backward(call, grads, segment, routines_of(call))
     if initial is not None and d_first is not None:
         d_first = (d_first.mT if v_first else d_first).to(initial.dtype).contiguous()
     d_g, d_beta, *d_parameters = _through_gates(path_of(call) != "cpu")(call, grads)
