@@ -168,7 +168,7 @@ def test_products_in_the_scan(kind, wide):
     maps = torch.randn(3, 2, key_dim, value_dim + key_dim, device=kind.device) / key_dim**0.5
     constants, matrices = maps.double().split((value_dim, key_dim), 3)
     start = torch.randn(2, 2, value_dim + extra, key_dim, device=kind.device).mT
-    path = ops.routines_of(ops.choose_path(kind.device, kind.dtype, key_dim, value_dim))
+    path = ops._routines(ops.choose_path(kind.device, kind.dtype, key_dim, value_dim), False)
     path.advance(maps, firsts, states := start[[0, 0, 0, 0, 1]].contiguous())
     exact = [start[0].double()]
     for matrix, constant in zip(matrices, constants, strict=True):

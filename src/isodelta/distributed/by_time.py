@@ -81,7 +81,7 @@ def _enter(context: Context, links: _Links, call: Arguments) -> tuple[Tensor, Te
     own = [call.initial.new_empty(0, v_heads, key_dim, value_dim + key_dim)]
     for pieces in _runs(links.leaving.own):
         part = call_on(context, call, pieces, call.v)
-        own.append(split.transfer(part, ops.routines_of(ops.path_of(part))))
+        own.append(split.transfer(part, ops.routines_of(part)))
     maps = exchange.to_heads(context, torch.cat(own), *links.leaving.counts)[links.order]
     states = maps.new_zeros(len(maps) + len(context.chains), maps.shape[1], key_dim, value_dim)
     scan.advance(maps, links.firsts, states)
@@ -109,7 +109,7 @@ class _Rewind(torch.autograd.Function):
         for pieces in _runs(links.entering.own):
             part = call_on(context, call, pieces, d_out)
             part.final = d_final.narrow(0, pieces[0].number, len(pieces))
-            ops.routines_of(ops.path_of(part)).rewind(part, own.narrow(0, done, len(pieces)))
+            ops.routines_of(part).rewind(part, own.narrow(0, done, len(pieces)))
             done += len(pieces)
 
         gathered = exchange.to_heads(context, own, *links.entering.counts)

@@ -23,6 +23,7 @@ class Routines(NamedTuple):
     rewind: Callable[[Call, Tensor], None]  # of the backward, only the initial state's gradient
     maps: Callable[[Call, Tensor, Tensor], None] | None = None  # given `Segments.spans`; else `forward` finds them
     advance: Callable[[Tensor, Tensor, Tensor], None] = scan.advance
+    values: int | None = None  # the one V that `forward` takes, if it does not take any
 
 
 def forward(call: Call, setting: int, path: Routines) -> None:
@@ -93,9 +94,10 @@ def _maps(call: Call, table: Segments, path: Routines) -> Tensor:
     if path.maps is not None:
         path.maps(call, table.spans, maps)
     else:
-        v, slots = F.pad(call.v, (0, key_dim)), table.map_slots
-        states = {"initial": _identity(call, len(maps)), "initial_slots": slots, "final": maps, "final_slots": slots}
-        path.forward(replace(call, v=v, out=torch.empty_like(v), **states))
+        call = replace(call, initial_slots=table.map_slots, final_slots=table.map_slots)
+        wide = F.pad(call.v, (0, key_dim)), _identity(call, len(maps)), maps
+        for v, initial, final in zip(*(x.split(path.values or maps.shape[3], 3) for x in wide), strict=True):
+            path.forward(replace(call, v=v, out=v.new_empty(v.shape), initial=initial, final=final))
     return maps
 
 
