@@ -24,7 +24,7 @@ from isodelta._delta.hopper.fragments import MATRIX
 from isodelta._delta.hopper.schedule import Indices, Stretch, Tile, index, offset
 
 OUT = gl.constexpr(3)  # the tensor maps are the kernel's first arguments, in the order KEYS, QUERIES, VALUES, OUT
-_FORWARD = gl.constexpr("gated_delta_forward")
+_FORWARD, _ALWAYS = gl.constexpr("gated_delta_forward"), gl.constexpr(True)
 
 
 class PerToken(NamedTuple):
@@ -85,25 +85,34 @@ def _pointer(x: PerToken, batch_row: gl.tensor, token: gl.tensor, head: gl.tenso
 
 @gluon.jit
 def _load_wide(
-    ring: gl.constexpr, t: gl.tensor, tile: Tile, head: gl.tensor, to: gl.constexpr, BLOCKS: gl.constexpr
+    ring: gl.constexpr,
+    t: gl.tensor,
+    tile: Tile,
+    head: gl.tensor,
+    to: gl.constexpr,
+    BLOCKS: gl.constexpr,
+    KERNEL: gl.constexpr = _FORWARD,
 ) -> None:
     at, keyed = buffers.at(ring, t, BLOCKS), buffers.barrier(KEYED, t, BLOCKS)
     for half in gl.static_range(2):
-        ptx.load_box(at + half * MATRIX, tensor_map(ring), _place(tile, head, half), keyed, to)
+        ptx.load_box(at + half * MATRIX, tensor_map(ring, KERNEL), _place(tile, head, half), keyed, to)
 
 
 @gluon.jit
-def _load_keys(t: gl.tensor, tile: Tile, head: gl.tensor, BLOCKS: gl.constexpr) -> None:
+def _load_keys(
+    t: gl.tensor, tile: Tile, head: gl.tensor, BLOCKS: gl.constexpr, KERNEL: gl.constexpr, with_q: gl.tensor
+) -> None:
     # A block that only prepares sees every other tile, so it comes round its ring, of odd depth, half as often.
     buffers.wait(RELEASED, t - gl.where(chains(BLOCKS), 1, 2) * buffers.depth(KEYS, BLOCKS), BLOCKS)
-    ptx.expect(buffers.barrier(KEYED, t, BLOCKS), 4 * MATRIX)
+    ptx.expect(buffers.barrier(KEYED, t, BLOCKS), gl.where(with_q, 4 * MATRIX, 2 * MATRIX))
     if (BLOCKS == 1) | (not chains(BLOCKS)):
-        _load_wide(QUERIES, t, tile, head, 0, BLOCKS)
-        _load_wide(KEYS, t, tile, head, 0, BLOCKS)
+        if with_q:
+            _load_wide(QUERIES, t, tile, head, 0, BLOCKS, KERNEL)
+        _load_wide(KEYS, t, tile, head, 0, BLOCKS, KERNEL)
     elif gl.program_id(0) == 0:  # one chaining block loads K for both, the other Q
-        _load_wide(KEYS, t, tile, head, 0b11, BLOCKS)
-    else:
-        _load_wide(QUERIES, t, tile, head, 0b11, BLOCKS)
+        _load_wide(KEYS, t, tile, head, 0b11, BLOCKS, KERNEL)
+    elif with_q:
+        _load_wide(QUERIES, t, tile, head, 0b11, BLOCKS, KERNEL)
 
 
 @gluon.jit
@@ -122,18 +131,26 @@ def _apply_gates(gates: Gates, loaded: gl.tuple, a_log: gl.tensor | None, dt_bia
 
 
 @gluon.jit
-def feed_keys(t: gl.tensor, tile: Tile, group: gl.tensor, gates: Gates, BLOCKS: gl.constexpr) -> None:
+def feed_keys(
+    t: gl.tensor,
+    tile: Tile,
+    group: gl.tensor,
+    gates: Gates,
+    BLOCKS: gl.constexpr,
+    KERNEL: gl.constexpr = _FORWARD,
+    with_q: gl.tensor = _ALWAYS,
+) -> None:
     key_head = tile.head // group
     if _prepares(t, BLOCKS):
         even, odd = _load_gates(gates, tile, 2 * ptx.lane()), _load_gates(gates, tile, 2 * ptx.lane() + 1)
         a_log = None if gates.a_log is None else index(gates.a_log, tile.head)
         dt_bias = None if gates.dt_bias is None else index(gates.dt_bias, tile.head)
-        _load_keys(t, tile, key_head, BLOCKS)  # its wait hides the loads above
+        _load_keys(t, tile, key_head, BLOCKS, KERNEL, with_q)  # its wait hides the loads above
         even, odd = _apply_gates(gates, even, a_log, dt_bias), _apply_gates(gates, odd, a_log, dt_bias)
         prepare.store_gates(buffers.at(GATES, t, BLOCKS), even, odd)
         ptx.arrive(buffers.barrier(KEYED, t, BLOCKS))
     elif chains(BLOCKS):
-        _load_keys(t, tile, key_head, BLOCKS)
+        _load_keys(t, tile, key_head, BLOCKS, KERNEL, with_q)
         ptx.arrive(buffers.barrier(KEYED, t, BLOCKS))
 
 
@@ -183,17 +200,17 @@ def share_records(tiles: gl.tensor, dtype: gl.constexpr, BLOCKS: gl.constexpr) -
 
 
 @gluon.jit
-def feed_values(t: gl.tensor, tile: Tile, BLOCKS: gl.constexpr) -> None:
+def feed_values(t: gl.tensor, tile: Tile, BLOCKS: gl.constexpr, source: gl.tensor | None = None) -> None:
     at, ready = buffers.at(VALUES, t, BLOCKS), buffers.barrier(READY, t, BLOCKS)
     buffers.wait(STORED, t - buffers.depth(VALUES, BLOCKS), BLOCKS)
     ptx.expect(ready, buffers.halves(BLOCKS) * MATRIX)
     for i in gl.static_range(buffers.halves(BLOCKS)):
         place = _place(tile, tile.head, gl.program_id(0) + i)
-        ptx.load_box(at + i * MATRIX, tensor_map(VALUES), place, ready, 0)
+        ptx.load_box(at + i * MATRIX, tensor_map(VALUES) if source is None else source, place, ready, 0)
 
 
 @gluon.jit
-def store_output(t: gl.tensor, tile: Tile, BLOCKS: gl.constexpr) -> None:
+def store_output(t: gl.tensor, tile: Tile, BLOCKS: gl.constexpr, target: gl.tensor | None = None) -> None:
     at = buffers.at(VALUES, t, BLOCKS)
     buffers.wait(WRITTEN, t, BLOCKS)
     if tile.blank:
@@ -202,7 +219,8 @@ def store_output(t: gl.tensor, tile: Tile, BLOCKS: gl.constexpr) -> None:
     ptx.fence_copy_engine()
     ptx.sync_warp()
     for i in gl.static_range(buffers.halves(BLOCKS)):
-        ptx.store_box(at + i * MATRIX, tensor_map(OUT), _place(tile, tile.head, gl.program_id(0) + i))
+        place = _place(tile, tile.head, gl.program_id(0) + i)
+        ptx.store_box(at + i * MATRIX, tensor_map(OUT) if target is None else target, place)
     ptx.await_stores()
     ptx.arrive(buffers.barrier(STORED, t, BLOCKS))
 

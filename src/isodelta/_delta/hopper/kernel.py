@@ -151,6 +151,35 @@ def _run_copies(
 
 
 @gluon.jit
+def enter(turn: Turn, KERNEL: gl.constexpr, MAPS: gl.constexpr, BLOCKS: gl.constexpr) -> gl.tensor:
+    """Returns the warp's number once it may read the inputs."""
+    warp = ptx.warp()
+    buffers.initialize(warp, BLOCKS)
+    if warp == 1:
+        for name in gl.static_range(MAPS):
+            ptx.do("prefetch.tensormap [$1];", ",l", (copies.tensor_map(name, KERNEL),))
+    ptx.do("barrier.cluster.arrive.relaxed.aligned;")
+
+    # The next kernel may start once this one's inputs are there. So a shape that follows has nothing to wait for,
+    # except that it must not end before the one that it follows.
+    if turn.follows == 0:
+        ptx.do("griddepcontrol.wait;")
+    ptx.do("griddepcontrol.launch_dependents;")
+    ptx.do("barrier.cluster.wait.aligned;")  # also empties the L1 cache, so it comes before the first load
+    return warp
+
+
+@gluon.jit
+def leave(warp: gl.tensor, BLOCKS: gl.constexpr) -> None:
+    # No block may leave while another can still touch its shared memory. Waiting polls, so only its last warp does.
+    ptx.do("barrier.cluster.arrive.relaxed;")
+    if warp == gl.where(copies.chains(BLOCKS), 15, 13):
+        ptx.do("barrier.cluster.wait;")
+        if gl.program_id(1) + gl.program_id(2) == 0:
+            ptx.do("griddepcontrol.wait;")
+
+
+@gluon.jit
 def gated_delta_forward(
     k_map: gl.base_value,
     q_map: gl.base_value,
@@ -169,19 +198,7 @@ def gated_delta_forward(
     """Each block has 16 warps. `group` is HV / H."""
     BLOCKS: gl.constexpr = CLUSTER if gates.channel_stride is None else KDA
     dtype: gl.constexpr = out.pointer.dtype.element_ty
-    warp = ptx.warp()
-    buffers.initialize(warp, BLOCKS)
-    if warp == 1:
-        for name in gl.static_range(4):
-            ptx.do("prefetch.tensormap [$1];", ",l", (copies.tensor_map(name),))
-    ptx.do("barrier.cluster.arrive.relaxed.aligned;")
-
-    # The next kernel may start once this one's inputs are there. So a shape that follows has nothing to wait for,
-    # except that it must not end before the one that it follows.
-    if turn.follows == 0:
-        ptx.do("griddepcontrol.wait;")
-    ptx.do("griddepcontrol.launch_dependents;")
-    ptx.do("barrier.cluster.wait.aligned;")  # also empties the L1 cache, so it comes before the first load
+    warp = enter(turn, "gated_delta_forward", 4, BLOCKS)
     if batch.spans is not None and batch.offsets is not None:  # only the device knows how many there are
         batch = Batch(gl.load(spans.field(batch.spans, 0, spans.FIRST)), *batch[1:])
     elif batch.initial_slots is not None and batch.offsets is not None:
@@ -204,10 +221,4 @@ def gated_delta_forward(
         else:
             ptx.yield_registers(_registers(BLOCKS)[2])
             _run_copies(warp, stretch, out, gates, group, BLOCKS)
-
-    # No block may leave while another can still touch its shared memory. Waiting polls, so only its last warp does.
-    ptx.do("barrier.cluster.arrive.relaxed;")
-    if warp == gl.where(copies.chains(BLOCKS), 15, 13):
-        ptx.do("barrier.cluster.wait;")
-        if gl.program_id(1) + gl.program_id(2) == 0:
-            ptx.do("griddepcontrol.wait;")
+    leave(warp, BLOCKS)
