@@ -9,7 +9,8 @@ import pytest
 import torch
 
 import isodelta
-from isodelta._tools import cli, demo, records, timing
+import isodelta.compat.flashinfer
+from isodelta._tools import cli, decoding, demo, records, timing, workloads
 
 SMALL = ["--heads", "1/2", "--lengths", "2x40", "70+3", "--normalize", "on"]
 
@@ -174,6 +175,25 @@ def test_backward(device, capsys):
         if device.type == "cuda":  # at least o, dq, dk and dv
             assert result.peak_bytes > sum(result.cell.lengths) * 6 * 128 * 2
     assert "--backward is not timed for flashinfer" in refusal(capsys, "bench", *options, "--libraries", "flashinfer")
+
+
+def test_decode(device, capsys):
+    options = ["--device", str(device), "--decode", "--heads", "1/2", "--normalize", "on", "--lengths"]
+    assert cli.main(["bench", *options, "2x1", "3x4", "--libraries", "isodelta", "--output", "out.jsonl"]) == 0
+    assert "decode and verify" in capsys.readouterr().out
+    results = list(records.read(Path("out.jsonl")))
+    assert [result.cell.lengths for result in results] == [(1, 1), (4, 4, 4)]
+    assert all(result.cell.decode and result.us > 0 and result.relative_error < 0.005 for result in results)
+    assert "--decode is not timed for fla" in refusal(capsys, "bench", *options, "2x1", "--libraries", "fla")
+    assert "sequences of one length" in refusal(capsys, "bench", *options, "1+4")
+
+
+@pytest.mark.parametrize("tokens", [1, 4])
+def test_flashinfer_is_given_the_same_steps(tokens, device, monkeypatch):
+    monkeypatch.setitem(sys.modules, "flashinfer.gdn_decode", isodelta.compat.flashinfer)
+    d = decoding.decode(workloads.prefill([tokens] * 2, 1, 2, normalize=True, device=device))
+    ours, theirs = (bind(d)()[0] for bind in decoding.DECODERS.values())
+    assert workloads.relative_error(ours, theirs.double()) < 0.01
 
 
 def test_overlapping_kernels_count_once():

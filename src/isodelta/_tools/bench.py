@@ -18,7 +18,7 @@ from rich.progress import Progress
 from torch import Tensor
 
 import isodelta
-from isodelta._tools import timing, workloads
+from isodelta._tools import decoding, timing, workloads
 from isodelta._tools.contenders import LIBRARIES, Bound
 from isodelta._tools.records import Cell, Record
 
@@ -108,7 +108,7 @@ def _inputs(cell: Cell, device: torch.device) -> workloads.Prefill:
 def _warm(cell: Cell, library: str, device: torch.device) -> str | None:
     """Call once, and return the failure if there is one."""
     try:
-        _bind(_inputs(cell, device), library, cell.backward)()
+        _bind(_inputs(cell, device), library, cell)[0]()
         torch.cuda.synchronize()
         torch.cuda.empty_cache()
     except torch.OutOfMemoryError:  # the others hold memory now, and will not when this one is timed
@@ -120,17 +120,21 @@ def _warm(cell: Cell, library: str, device: torch.device) -> str | None:
 
 def _measure(cell: Cell, library: str, device: torch.device) -> dict[str, Any]:
     try:
-        figures = _figures(_inputs(cell, device), library, cell.backward)
+        figures = _figures(_inputs(cell, device), library, cell)
         torch.cuda.empty_cache()
     except Exception as error:
         return {"failure": _describe(error)}
     return figures
 
 
-def _bind(w: workloads.Prefill, library: str, backward: bool) -> Bound:
+def _bind(w: workloads.Prefill, library: str, cell: Cell) -> tuple[Bound, int]:
+    """The call, and how many of them a graph should hold."""
+    if cell.decode:
+        d = decoding.decode(w)
+        return decoding.DECODERS[library](d), d.calls
     forward = LIBRARIES[library].bind(w)
-    if not backward:
-        return forward
+    if not cell.backward:
+        return forward, 4
     leaves, d_out = [x.requires_grad_() for x in (w.q, w.k, w.v, w.g, w.beta, w.state)], torch.randn_like(w.v)
 
     @torch.enable_grad()
@@ -139,7 +143,7 @@ def _bind(w: workloads.Prefill, library: str, backward: bool) -> Bound:
         torch.autograd.grad(out, leaves, d_out)
         return out.detach()
 
-    return both
+    return both, 4
 
 
 def _peak_bytes(call: Bound) -> int:
@@ -150,15 +154,15 @@ def _peak_bytes(call: Bound) -> int:
     return torch.cuda.max_memory_allocated() - before
 
 
-def _figures(w: workloads.Prefill, library: str, backward: bool) -> dict[str, Any]:
-    call = _bind(w, library, backward)
+def _figures(w: workloads.Prefill, library: str, cell: Cell) -> dict[str, Any]:
+    (call, calls), profiled = _bind(w, library, cell), cell.backward and w.q.is_cuda
     error = _relative_error(call(), w)
     if not math.isfinite(error):
         return {"failure": "its output is not finite"}
     return {
         "library_version": str(getattr(sys.modules[LIBRARIES[library].package], "__version__", "unknown")),
-        "us": round(timing.busy_us(call) if backward and w.q.is_cuda else timing.device_us(call, w.q.device), 2),
-        "peak_bytes": _peak_bytes(call) if backward and w.q.is_cuda else None,
+        "us": round(timing.busy_us(call) if profiled else timing.device_us(call, w.q.device, calls), 2),
+        "peak_bytes": _peak_bytes(call) if profiled else None,
         "host_us": round(timing.host_us(call, calls=9), 1) if w.q.is_cuda else None,
         "relative_error": round(error, 9),
     }

@@ -14,7 +14,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
 import isodelta
-from isodelta._tools import bench, contenders, demo, info, parity, records, report, workloads
+from isodelta._tools import bench, contenders, decoding, demo, info, parity, records, report, workloads
 
 # The GPU's cells would keep a CPU busy for hours.
 CPU_HEADS = [(4, 16), (16, 32)]
@@ -63,6 +63,7 @@ def _parser() -> argparse.ArgumentParser:
     add = subparsers["bench"].add_argument_group("what to time").add_argument
     add("--rule", choices=workloads.RULES, default="gdn", help="the gated delta rule (default) or Kimi Delta Attention")
     add("--backward", action="store_true", help="time the forward and the backward together, and take their memory")
+    add("--decode", action="store_true", help="time steps on a cache: 32x1 decodes, and 32x4 verifies four drafts")
     add("--libraries", nargs="+", choices=contenders.LIBRARIES, metavar="NAME", help=", ".join(contenders.LIBRARIES))
     add("--heads", nargs="+", type=_heads, metavar="H/HV", help="key and value heads, such as 16/32")
     add("--lengths", nargs="+", type=_lengths, metavar="BATCH", help="such as 4x8192, 100+37+2000 or ragged")
@@ -200,23 +201,34 @@ def _tasks(args: argparse.Namespace, device: torch.device) -> list[bench.Task]:
     libraries = args.libraries or contenders.defaults(device, args.rule)
     if without := [name for name in libraries if args.rule not in contenders.LIBRARIES[name].rules]:
         raise UsageError(f"--rule {args.rule} is not timed for {', '.join(without)}")
-    if args.backward:
-        if args.libraries and (without := [name for name in libraries if name not in contenders.TRAINING]):
-            raise UsageError(f"--backward is not timed for {', '.join(without)}")
-        libraries = [name for name in libraries if name in contenders.TRAINING]
+    if args.backward and args.decode:
+        raise UsageError("--decode has no --backward")
+    if args.backward or args.decode:
+        flag, able = ("--backward", contenders.TRAINING) if args.backward else ("--decode", tuple(decoding.DECODERS))
+        if args.libraries and (without := [name for name in libraries if name not in able]):
+            raise UsageError(f"{flag} is not timed for {', '.join(without)}")
+        libraries = [name for name in libraries if name in able]
     if missing := [name for name in libraries if not contenders.installed(name)]:
         raise UsageError(f"not installed: {', '.join(missing)}")
     on_gpu = device.type == "cuda"
     gpu_heads = workloads.KDA_HEADS if args.rule == "kda" else workloads.HEADS
+    batches = list(workloads.LENGTHS) if on_gpu else CPU_LENGTHS
+    if args.decode:
+        gpu_heads, batches = (
+            gpu_heads if args.rule == "kda" else decoding.HEADS,
+            decoding.BATCHES if on_gpu else ["1x1", "1x4"],
+        )
+        if any(len(set(lengths)) > 1 for lengths in args.lengths or ()):
+            raise UsageError("--decode needs sequences of one length, such as 32x1 or 32x4")
     grid = itertools.product(
         args.heads or (gpu_heads if on_gpu else CPU_HEADS),
         args.head_sizes,
-        args.lengths or map(_lengths, workloads.LENGTHS if on_gpu else CPU_LENGTHS),
+        args.lengths or map(_lengths, batches),
         NORMALIZE[args.normalize],
     )
-    operation = workloads.RULES[args.rule]
+    kind = workloads.RULES[args.rule], args.backward, args.decode
     cells = [
-        records.Cell(heads, v_heads, key_dim, value_dim, args.dtype, lengths, normalize, operation, args.backward)
+        records.Cell(heads, v_heads, key_dim, value_dim, args.dtype, lengths, normalize, *kind)
         for (heads, v_heads), (key_dim, value_dim), lengths, normalize in grid
     ]
     return list(dict.fromkeys(itertools.product(cells, libraries)))

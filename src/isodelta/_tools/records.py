@@ -24,6 +24,7 @@ class Cell:
     normalize: bool
     operation: str = "gated_delta_rule"
     backward: bool = False
+    decode: bool = False
 
 
 @dataclass(frozen=True)

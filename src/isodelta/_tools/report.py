@@ -58,7 +58,7 @@ def panels(records: Iterable[Record]) -> list[Panel]:
         inputs = "q and k normalised in the call" if cell.normalize else "normalised inputs"
         rule = "KDA, " if cell.operation == RULES["kda"] else ""
         title = f"{rule}{record.device}, {cell.dtype}, K = {cell.key_dim}, V = {cell.value_dim}: {inputs}"
-        title += "; forward and backward" * cell.backward
+        title += "; forward and backward" * cell.backward + "; decode and verify" * cell.decode
         found.setdefault(title, Panel(title)).rows.setdefault(cell, {})[record.library] = record
     return list(found.values())
 

@@ -57,6 +57,6 @@ def host_us(call: Callable[[], object], calls: int = 20) -> float:
     return statistics.median(b - a for a, b in itertools.pairwise(marks)) * 1e6
 
 
-def device_us(call: Callable[[], object], device: torch.device) -> float:
+def device_us(call: Callable[[], object], device: torch.device, calls: int = 4) -> float:
     """The clock by which libraries are compared on `device`."""
-    return graph_us(call) if device.type == "cuda" else host_us(call, calls=3)
+    return graph_us(call, calls) if device.type == "cuda" else host_us(call, calls=3)
