@@ -163,7 +163,7 @@ def test_the_kernels_table_is_the_hosts(gpu_kind, through):
 @pytest.mark.parametrize("wide", [False, True])
 def test_products_in_the_scan(kind, wide):
     """Two chains, of four rows and of one."""
-    firsts, (key_dim, value_dim) = kind.indices([0, 4, 5]), kind[2:]
+    firsts, (key_dim, value_dim) = kind.indices([0, 4, 5]), kind[2:4]
     extra = wide * key_dim
     maps = torch.randn(3, 2, key_dim, value_dim + key_dim, device=kind.device) / key_dim**0.5
     constants, matrices = maps.double().split((value_dim, key_dim), 3)

@@ -73,7 +73,7 @@ def describe(call: Call, tensors: tuple[Tensor | None, ...]) -> tuple[Any, ...]:
 
 
 @functools.cache
-def _program(variant: driver.Variant, device: int, per_channel: bool) -> driver.Program:
+def _program(variant: driver.Variant, device: int, per_channel: bool = False) -> driver.Program:
     kinds = [buffers.KDA.value] if per_channel else shapes.PACE
     return driver.Program(variant, device, {abs(blocks): buffers.total_size(blocks) for blocks in kinds})
 
