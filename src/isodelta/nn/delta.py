@@ -66,7 +66,7 @@ class _DeltaLayer(Module):
                 raise ValueError("context holds the batch's offsets; it cannot go with cu_seqlens or a cache")
             options = {"context": context}
         layout = self.layout
-        mixed = mix(self.form, *layout.project(self, x), *layout.parameters(self), cu_seqlens, cache, slots, **options)
+        mixed = mix(self.form, layout.project(self, x), layout.parameters(self), cu_seqlens, cache, slots, **options)
         return layout.output(self)(mixed)
 
     def new_cache(

@@ -9,9 +9,7 @@ from torch.nn import Module
 
 from isodelta._core.checks import FLOATS
 from isodelta.nn.linear import Linear
-from isodelta.nn.mixing import Form
-
-Four = tuple[Tensor, Tensor, Tensor, Tensor]
+from isodelta.nn.mixing import Form, Tensors
 
 
 class Layout(ABC):
@@ -20,11 +18,11 @@ class Layout(ABC):
     holders: tuple[str, ...]  # the children whose parameters are read without calling them
 
     @abstractmethod
-    def project(self, layer: Any, x: Tensor) -> Four:
-        """qkv, z, g and beta, as `mix` takes them."""
+    def project(self, layer: Any, x: Tensor) -> Tensors:
+        """z, g, beta, and q, k and v, as `mix` takes them."""
 
     @abstractmethod
-    def parameters(self, layer: Any) -> Four:
+    def parameters(self, layer: Any) -> Tensors:
         """The taps, A_log, dt_bias and the norm's weight."""
 
     @abstractmethod
@@ -44,10 +42,10 @@ class Qwen3_5(Layout):
     projections: tuple[str, ...] = ("in_proj_qkv", "in_proj_z", "in_proj_a", "in_proj_b", "out_proj")
     holders = ("conv1d", "norm")
 
-    def project(self, layer: Any, x: Tensor) -> Four:
-        return layer.in_proj_qkv(x), layer.in_proj_z(x), layer.in_proj_a(x), layer.in_proj_b(x)
+    def project(self, layer: Any, x: Tensor) -> Tensors:
+        return layer.in_proj_z(x), layer.in_proj_a(x), layer.in_proj_b(x), layer.in_proj_qkv(x)
 
-    def parameters(self, layer: Any) -> Four:
+    def parameters(self, layer: Any) -> Tensors:
         return layer.conv1d.weight, layer.A_log, layer.dt_bias, layer.norm.weight
 
     def output(self, layer: Any) -> Module:
@@ -62,33 +60,32 @@ class Qwen3Next(Qwen3_5):
 
     projections = ("in_proj_qkvz", "in_proj_ba", "out_proj")
 
-    def project(self, layer: Any, x: Tensor) -> Four:
+    def project(self, layer: Any, x: Tensor) -> Tensors:
         return self._ungroup(layer, layer.in_proj_qkvz(x), layer.in_proj_ba(x))
 
     def weights(self, layer: Any) -> dict[str, Tensor]:
         weights = layer.state_dict()
-        parts = self._ungroup(layer, weights.pop("in_proj_qkvz.weight").T, weights.pop("in_proj_ba.weight").T)
-        names = (f"in_proj_{name}.weight" for name in ("qkv", "z", "a", "b"))
-        return weights | {name: x.flatten(1).T.contiguous() for name, x in zip(names, parts, strict=True)}
+        z, a, b, *qkv = self._ungroup(layer, weights.pop("in_proj_qkvz.weight").T, weights.pop("in_proj_ba.weight").T)
+        parts = {"qkv": torch.cat(qkv, 1), "z": z.flatten(1), "a": a, "b": b}
+        return weights | {f"in_proj_{name}.weight": x.T.contiguous() for name, x in parts.items()}
 
     @staticmethod
-    def _ungroup(layer: Any, qkvz: Tensor, ba: Tensor) -> Four:
+    def _ungroup(layer: Any, qkvz: Tensor, ba: Tensor) -> Tensors:
         heads, key_dim, group = layer.num_k_heads, layer.head_k_dim, layer.num_v_heads // layer.num_k_heads
         values = group * layer.head_v_dim
         q, k, v, z = qkvz.unflatten(-1, (heads, -1)).split((key_dim, key_dim, values, values), -1)
         b, a = ba.unflatten(-1, (heads, 2, group)).unbind(-2)
-        qkv = torch.cat((q.flatten(-2), k.flatten(-2), v.flatten(-2)), -1)
-        return qkv, z.unflatten(-1, (group, -1)), a.flatten(-2), b.flatten(-2)
+        return z.unflatten(-1, (group, -1)), *(x.flatten(-2) for x in (a, b, q, k, v))
 
 
 class OlmoHybrid(Layout):
     projections = tuple(f"{name}_proj" for name in "qkvgabo")
     holders = ("conv1d", "o_norm")
 
-    def project(self, layer: Any, x: Tensor) -> Four:
-        return _qkv(layer, x), layer.g_proj(x), layer.a_proj(x), layer.b_proj(x)
+    def project(self, layer: Any, x: Tensor) -> Tensors:
+        return layer.g_proj(x), layer.a_proj(x), layer.b_proj(x), *_qkv(layer, x)
 
-    def parameters(self, layer: Any) -> Four:
+    def parameters(self, layer: Any) -> Tensors:
         return layer.conv1d.weight, layer.A_log, layer.dt_bias, layer.o_norm.weight
 
     def output(self, layer: Any) -> Module:
@@ -114,11 +111,12 @@ class KimiLinear(Layout):
     )
     holders = ("conv1d", "forget_gate", "o_norm")
 
-    def project(self, layer: Any, x: Tensor) -> Four:
+    def project(self, layer: Any, x: Tensor) -> Tensors:
         forget = layer.forget_gate
-        return _qkv(layer, x), layer.g_b_proj(layer.g_a_proj(x)), forget.f_b_proj(forget.f_a_proj(x)), layer.b_proj(x)
+        z, g = layer.g_b_proj(layer.g_a_proj(x)), forget.f_b_proj(forget.f_a_proj(x))
+        return z, g, layer.b_proj(x), *_qkv(layer, x)
 
-    def parameters(self, layer: Any) -> Four:
+    def parameters(self, layer: Any) -> Tensors:
         return layer.conv1d.weight, layer.forget_gate.A_log, layer.forget_gate.dt_bias, layer.o_norm.weight
 
     def output(self, layer: Any) -> Module:
@@ -159,8 +157,8 @@ def check_plain(name: str, projection: Any) -> None:
         )
 
 
-def _qkv(layer: Any, x: Tensor) -> Tensor:
-    return torch.cat((layer.q_proj(x), layer.k_proj(x), layer.v_proj(x)), -1)
+def _qkv(layer: Any, x: Tensor) -> Tensors:
+    return layer.q_proj(x), layer.k_proj(x), layer.v_proj(x)
 
 
 def _sizes(layer: Any) -> tuple[int, int, int, int, int]:

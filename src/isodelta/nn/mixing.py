@@ -14,6 +14,8 @@ from isodelta._delta.call import GateForm
 from isodelta._norm.api import check_eps, gated_rms_norm
 from isodelta.cache import StateCache, validate
 
+Tensors = tuple[Tensor, ...]
+
 
 class Form(NamedTuple):
     """A layer's sizes and options."""
@@ -52,36 +54,44 @@ class Form(NamedTuple):
         return StateCache(num_slots, *sizes, rule=self.rule, conv_width=self.conv_width, **options)
 
 
-@plans.planned
 def mix(
     form: Form,
-    qkv: Tensor,
-    z: Tensor,
-    g: Tensor,
-    beta: Tensor,
-    taps: Tensor,
-    A_log: Tensor,
-    dt_bias: Tensor,
-    norm_weight: Tensor,
+    projections: Tensors,
+    parameters: Tensors,
     cu_seqlens: Tensor | None,
     cache: StateCache | None = None,
     slots: Tensor | None = None,
     context: distributed.Context | None = None,
     **options: Any,
 ) -> Tensor:
-    """From the projections [B, T, ...] and the parameters, shaped as models hold them, to [B, T, HV * V].
+    """From a layer's projections to the input of its last one, [B, T, HV * V]. `options` are for the cache.
 
-    z gates the output, and g and beta are logits. z may also be [B, T, ..., V]. `options` are for the cache.
+    Args:
+        projections: z, which gates the output; the logits g and beta; and q, k and v, side by side or apart. All are
+            [B, T, channels], and z may also be [B, T, ..., V].
+        parameters: the taps, A_log, dt_bias and the norm's weight, shaped as models hold them.
     """
+    if len(projections) > 4 and (cache is not None or context is not None):  # their convolutions take one tensor
+        projections = (*projections[:3], torch.cat(projections[3:], -1))
+    return _mix(form, cu_seqlens, cache, slots, context, *parameters, *projections, **options)
+
+
+@plans.planned
+def _mix(
+    form: Form, cu_seqlens: Tensor | None, cache: StateCache | None, slots: Any, context: distributed.Context | None,
+    taps: Tensor, A_log: Tensor, dt_bias: Tensor, norm_weight: Tensor, z: Tensor, g: Tensor, beta: Tensor,
+    *qkv: Tensor, **options: Any,
+) -> Tensor:  # fmt: skip
     taps = taps.squeeze(1)
     if context is not None:
-        qkv, _ = distributed.causal_conv1d(qkv, taps, activation="silu", context=context)
+        parts = [distributed.causal_conv1d(qkv[0], taps, activation="silu", context=context)[0]]
     elif cache is None:
-        qkv, _ = causal_conv1d(qkv, taps, activation="silu", cu_seqlens=cu_seqlens)
+        pairs = zip(qkv, taps.split(form.channels) if len(qkv) > 1 else [taps], strict=True)
+        parts = [causal_conv1d(x, weight, activation="silu", cu_seqlens=cu_seqlens)[0] for x, weight in pairs]
     else:
-        qkv = cache.conv(qkv, taps, None, slots, cu_seqlens=cu_seqlens, activation="silu", **options)
+        parts = [cache.conv(qkv[0], taps, None, slots, cu_seqlens=cu_seqlens, activation="silu", **options)]
 
-    q, k, v = qkv.split(form.channels, -1)
+    q, k, v = parts if len(parts) > 1 else parts[0].split(form.channels, -1)
     q, k = q.unflatten(-1, (form.heads, form.key_dim)), k.unflatten(-1, (form.heads, form.key_dim))
     v = v.unflatten(-1, (form.v_heads, form.value_dim))
     if kda := form.rule == "kda":

@@ -1,6 +1,7 @@
 """isodelta inside transformers' Qwen3.5 (dense and MoE), Qwen3-Next, OLMo-hybrid and Kimi-Linear."""
 
 import re
+from typing import Any
 
 import torch
 from torch.nn import Module
@@ -61,7 +62,9 @@ def enable(model: Module, *, exact_linear: bool = False, exact_dense: bool = Fal
 def disable(model: Module) -> None:
     """Undo `enable`. A cache that was filled before cannot be continued after."""
     _check_model(model)
-    extended = {name: module for name, module in model.named_modules() if isinstance(module, classes.Extended)}
+    extended: dict[str, Any] = {
+        name: module for name, module in model.named_modules() if isinstance(module, classes.Extended)
+    }
     for name, module in extended.items():
         classes.check(name or "model", module)
     for module in extended.values():

@@ -45,7 +45,7 @@ def check(name: str, module: Module) -> None:
         raise ValueError(f"{name} has a forward of its own, from {inspect.getmodule(own)}; it must have its class's")
 
 
-def extend(module: Module, mixin: type) -> None:
+def extend(module: Any, mixin: type) -> None:
     _assign(module, _subclass(mixin, type(module)))
 
 

@@ -9,17 +9,15 @@ from transformers.cache_utils import DynamicCache, LinearAttentionLayer
 from isodelta.cache import StateCache
 from isodelta.integrations.transformers import batch
 from isodelta.integrations.transformers.batch import Batch
-from isodelta.nn.mixing import Form, mix
+from isodelta.nn.mixing import Form, Tensors, mix
 
 
-def mix_rows(
-    form: Form, inputs: tuple[Tensor, ...], offsets: Tensor | None, cache: StateCache | None, slots: Tensor | None
-) -> Tensor:
-    """`mix` of the four projections and four parameters, with offsets that count through all rows of the batch."""
+def mix_rows(form: Form, projections: Tensors, parameters: Tensors, offsets: Tensor | None, *cached: Any) -> Tensor:
+    """`mix`, with offsets that count through all rows of the batch."""
     if offsets is None:
-        return mix(form, *inputs, None, cache, slots)
-    end_to_end = (x.flatten(0, 1)[None] for x in inputs[:4])
-    return mix(form, *end_to_end, *inputs[4:], offsets, cache, slots)[0].unflatten(0, inputs[0].shape[:2])
+        return mix(form, projections, parameters, None, *cached)
+    end_to_end = tuple(x.flatten(0, 1)[None] for x in projections)
+    return mix(form, end_to_end, parameters, offsets, *cached)[0].unflatten(0, projections[0].shape[:2])
 
 
 def _refuse(*arguments: Any, **keywords: Any) -> NoReturn:
@@ -44,12 +42,13 @@ class History(LinearAttentionLayer):
         self.cache: Any = None
         self.slots: Any = None
         self.mark: Any = None
-        self.recorded: list[tuple[tuple[Tensor, ...], Batch]] = []
+        self.recorded: list[tuple[Tensors, Tensors, Batch]] = []
 
     @staticmethod
     def of(cache: Any, index: int, form: Form, device: torch.device) -> "History":
         layers = getattr(cache, "layers", ())
-        if type(layer := layers[index] if index < len(layers) else None) is History:
+        layer: Any = layers[index] if index < len(layers) else None
+        if type(layer) is History:
             return layer
         if type(layer) is not LinearAttentionLayer:
             raise TypeError(
@@ -63,8 +62,8 @@ class History(LinearAttentionLayer):
         cache.layers[index] = history = History(form, layer.record_past, length)
         return history
 
-    def extend(self, inputs: tuple[Tensor, ...], tokens: Batch) -> Tensor:
-        qkv = inputs[0]
+    def extend(self, projections: Tensors, parameters: Tensors, tokens: Batch) -> Tensor:
+        qkv = projections[-1]
         if self.cache is None:
             self._hold(self.form.new_cache(len(qkv), dtype=qkv.dtype, device=qkv.device, max_drafts=0))
         if qkv.shape[0] != self.cache.num_slots:
@@ -74,15 +73,15 @@ class History(LinearAttentionLayer):
         if self.record_past:
             if not self.recorded:
                 self.mark = self.cache.storage.clone()
-            self.recorded.append((inputs, tokens))
-        mixed = self._run(inputs, tokens)
+            self.recorded.append((projections, parameters, tokens))
+        mixed = self._run(projections, parameters, tokens)
         self.has_previous_state[0] = True
         self.length += qkv.shape[1]
         return mixed
 
-    def _run(self, inputs: tuple[Tensor, ...], tokens: Batch) -> Tensor:
+    def _run(self, projections: Tensors, parameters: Tensors, tokens: Batch) -> Tensor:
         slots = self.slots if tokens.cache_slots is None else tokens.cache_slots
-        return mix_rows(self.form, inputs, tokens.cache_offsets, self.cache, slots)
+        return mix_rows(self.form, projections, parameters, tokens.cache_offsets, self.cache, slots)
 
     def _hold(self, cache: StateCache) -> None:
         self.cache, self.slots = cache, torch.arange(cache.num_slots, device=cache.storage.device)
@@ -118,7 +117,7 @@ class History(LinearAttentionLayer):
             self._hold(self.form.new_cache(len(sources), max_drafts=0, **options))
 
     def crop(self, tokens_to_remove: int) -> None:
-        recorded, count = sum(inputs[0].shape[1] for inputs, _ in self.recorded), -int(tokens_to_remove)
+        recorded, count = sum(projections[0].shape[1] for projections, *_ in self.recorded), -int(tokens_to_remove)
         if not 0 <= count <= recorded:
             raise ValueError(
                 f"tokens_to_remove is {-count}; it must be from {-recorded} to 0, as only tokens since "
@@ -132,14 +131,15 @@ class History(LinearAttentionLayer):
 
     @torch.no_grad()
     def _replay(self, count: int) -> None:
-        for inputs, tokens in self.recorded:
+        for projections, parameters, tokens in self.recorded:
             if count <= 0:
                 break
-            length = inputs[0].shape[1]
+            length = projections[0].shape[1]
             if tokens.live is None:
-                self._run((*(x[:, :count] for x in inputs[:4]), *inputs[4:]), tokens)
+                self._run(tuple(x[:, :count] for x in projections), parameters, tokens)
             else:
-                self._run(inputs, batch.arrange(tokens.live & (torch.arange(length).to(self.slots) < count), None))
+                standing = tokens.live & (torch.arange(length, device=self.slots.device) < count)
+                self._run(projections, parameters, batch.arrange(standing, None))
             count -= length
 
     update_conv_state = update_recurrent_state = _refuse

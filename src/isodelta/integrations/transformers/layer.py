@@ -24,7 +24,7 @@ class Decoder(Extended):
     """Describes the batch once for all layers. They do not get its positions, which may alone mark packing."""
 
     def around(
-        self,
+        self: Any,
         forward: Callable[..., Any],
         input_ids: Tensor | None = None,
         attention_mask: Any = None,
@@ -77,19 +77,19 @@ def _run(layer: Any, x: Tensor, cache: Any, tokens: batch.Batch) -> Tensor:
     layout, form, exact = layer.isodelta
     if exact:
         _check_exact(layer, layout)
-    inputs = (*layout.project(layer, tokens.gather(x)), *layout.parameters(layer))
+    inputs = layout.project(layer, tokens.gather(x)), layout.parameters(layer)
     if cache is None:
-        return tokens.scatter(layout.output(layer)(mix_rows(form, inputs, tokens.cu_seqlens, None, None)))
+        return tokens.scatter(layout.output(layer)(mix_rows(form, *inputs, tokens.cu_seqlens)))
 
     history = History.of(cache, layer.layer_idx, form, x.device)
-    learning = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
+    learning = torch.is_grad_enabled() and any(tensor.requires_grad for part in inputs for tensor in part)
     if tokens.cu_seqlens is not None or (learning and not history.has_previous_state[0]):
         # Models make a cache by default, in training too. It has no backward, and keeps only a row's last sequence.
         with torch.no_grad():
-            history.extend(inputs, tokens)
-        mixed = mix_rows(form, inputs, tokens.cu_seqlens, None, None)
+            history.extend(*inputs, tokens)
+        mixed = mix_rows(form, *inputs, tokens.cu_seqlens)
     else:
-        mixed = history.extend(inputs, tokens)
+        mixed = history.extend(*inputs, tokens)
     return tokens.scatter(layout.output(layer)(mixed))
 
 
