@@ -63,12 +63,27 @@ class Constant:
     value: int | bool
 
 
-def _leaves(value: Any, path: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int, ...], Any]]:
-    if isinstance(value, tuple):
-        for i, item in enumerate(value):
-            yield from _leaves(item, (*path, i))
-    else:
-        yield path, value
+_OTHERS = {float: "fp32", TensorMap: _TENSOR_MAP}
+
+
+def _leaves(values: tuple[Any, ...]) -> list[Any]:
+    found = []
+    for value in values:
+        if isinstance(value, tuple):
+            found += _leaves(value)
+        else:
+            found.append(value)
+    return found
+
+
+def _constants(values: tuple[Any, ...], path: tuple[int, ...] = ()) -> list[tuple[tuple[int, ...], Any]]:
+    found = []
+    for i, value in enumerate(values):
+        if isinstance(value, tuple):
+            found += _constants(value, (*path, i))
+        elif value is None or type(value) is Constant:
+            found.append(((*path, i), value and value.value))
+    return found
 
 
 def _type_of(value: Any, name: str) -> Any:
@@ -77,8 +92,9 @@ def _type_of(value: Any, name: str) -> Any:
         return type(value)(*map(_type_of, value, value._fields))  # type: ignore[attr-defined]
     if isinstance(value, Pointer):
         return _POINTERS[value.dtype]
-    integer = "i64" if name.endswith("stride") else "i32"
-    return {int: integer, float: "fp32", TensorMap: _TENSOR_MAP}.get(type(value), "constexpr")
+    if type(value) is int:
+        return "i64" if name.endswith("stride") else "i32"
+    return _OTHERS.get(type(value), "constexpr")
 
 
 @dataclass(frozen=True)
@@ -93,8 +109,8 @@ class Variant:
 
     @staticmethod
     def of(function: Any, arguments: tuple[Any, ...], warps: int = WARPS, resident: int = 1) -> "Variant":
-        fixed = [(path, x and x.value) for path, x in _leaves(arguments) if x is None or type(x) is Constant]
-        return Variant(function, tuple(map(_type_of, arguments, function.arg_names)), tuple(fixed), warps, resident)
+        types = tuple(map(_type_of, arguments, function.arg_names))
+        return Variant(function, types, tuple(_constants(arguments)), warps, resident)
 
     @property
     def clustered(self) -> bool:
@@ -194,7 +210,7 @@ class Launch:
         self._device, self._context, self._lock = program.device, _context(program.device), threading.Lock()
 
         # The driver takes a pointer to each parameter. Those for one address all lead to the same cell.
-        leaves = [[value for _, value in _leaves(arguments)] for _, arguments in launches]
+        leaves = [_leaves(arguments) for _, arguments in launches]
         maps = [value for value in leaves[0] if type(value) is TensorMap]
         count = 1 + max(value.index for value in leaves[0] if type(value) in (Pointer, TensorMap))
         self._addresses, self._pack = (c_uint64 * count)(), struct.Struct(f"{count}Q").pack_into
@@ -206,9 +222,10 @@ class Launch:
         self._kernels = []
         for (grid, _), values in zip(launches, leaves, strict=True):
             cells: list[int | None] = []
+            places = (cell.value for _, cell in self._maps)
             for value in values:
                 if type(value) is TensorMap:
-                    cells += [self._maps[maps.index(value)][1].value, zero, zero]  # Triton adds a size and a stride
+                    cells += [next(places), zero, zero]  # Triton adds a size and a stride
                 elif type(value) is Pointer:
                     cells.append(ctypes.addressof(self._addresses) + 8 * value.index)
                 elif type(value) in (int, float):
