@@ -66,7 +66,7 @@ def test_products_overlap_and_no_loop_spills(name, blocks, monkeypatch, capsys, 
     assert kernel.metadata.shared == 4
     assert buffers.total_size(blocks) <= 227 * 1024
     # The launch passes one cell for each leaf, three for a tensor map, and two more.
-    leaves = [x for _, x in driver._leaves(arguments) if x is not None and type(x) is not driver.Constant]
+    leaves = [x for x in driver._leaves(arguments) if x is not None and type(x) is not driver.Constant]
     parameters = re.findall(r"^\s*\.param (.*) gated_delta_forward_param_\d+(\[128\])?", ptx, re.MULTILINE)
     assert len(parameters) == len(leaves) + 2 * 4 + 2
     assert [i for i, (_, array) in enumerate(parameters) if array] == [0, 3, 6, 9]
