@@ -72,20 +72,29 @@ def _block_at(at: gl.tensor, i: gl.tensor, j: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def store_block_at(at: gl.tensor, i: gl.tensor, j: gl.tensor, x: gl.tensor, TRANSPOSED: gl.constexpr) -> None:
+    """Block (i, j) of N, from itself or from its transpose, whose quarters off the diagonal change places too."""
+    lane = ptx.lane()
+    store_block(_block_at(at, i, j) + (16 * (lane & 8) - 8 * (lane & 16) if TRANSPOSED else 0), x, TRANSPOSED)
+
+
+@gluon.jit
+def invert_diagonal(at: gl.tensor, i: gl.tensor) -> None:
+    ptx.sync_warp()
+    diagonal, like = _block_at(at, i, i), gl.zeros([64, 16], gl.float16, BLOCK)
+    store_block(diagonal, _invert_block(load_block(diagonal, like, False), load_block(diagonal, like, True)), False)
+
+
+@gluon.jit
 def store(at: gl.tensor, n: gl.tensor, TRANSPOSED: gl.constexpr = False) -> None:
     """Takes 8 KiB. What lies on and above N's diagonal is ignored."""
     strips = cut(n)
     for j in gl.static_range(4):
-        if TRANSPOSED:  # the quarters off a block's diagonal change places too
-            lane = ptx.lane()
-            store_block(_block_at(at, j, own_block()) + 16 * (lane & 8) - 8 * (lane & 16), strips[j], True)
+        if TRANSPOSED:
+            store_block_at(at, j, own_block(), strips[j], True)
         else:
-            store_block(_block_at(at, own_block(), j), strips[j], False)
-    ptx.sync_warp()
-    diagonal = _block_at(at, own_block(), own_block())
-    store_block(
-        diagonal, _invert_block(load_block(diagonal, strips[0], False), load_block(diagonal, strips[0], True)), False
-    )
+            store_block_at(at, own_block(), j, strips[j], False)
+    invert_diagonal(at, own_block())
 
 
 @gluon.jit

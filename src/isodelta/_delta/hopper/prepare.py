@@ -36,7 +36,7 @@ from isodelta._delta.rounding import LOG2E, dither
 EPSILON = gl.constexpr(call.EPSILON)
 
 # Vectors that a warpgroup's warps exchange, as byte offsets.
-_EXPONENTS, _UPDATE_COLUMNS, _READOUT_COLUMNS, VECTORS_SIZE = (gl.constexpr(256 * i) for i in range(4))
+_EXPONENTS, _UPDATE_COLUMNS, READOUT_COLUMNS, VECTORS_SIZE = (gl.constexpr(256 * i) for i in range(4))
 
 
 @gluon.jit
@@ -87,7 +87,7 @@ def _key_power(log_k: gl.tensor, beta: gl.tensor) -> gl.tensor:
 def store_columns(vectors: gl.tensor, columns: gl.tensor, scale: gl.tensor) -> None:
     """The column scales that `solve` reads."""
     store_vector(vectors + _UPDATE_COLUMNS, columns)
-    store_vector(vectors + _READOUT_COLUMNS, columns * scale)
+    store_vector(vectors + READOUT_COLUMNS, columns * scale)
 
 
 @gluon.jit
@@ -164,7 +164,7 @@ def solve(
     for j in gl.static_range(STRIPS - 1, -1, -1):
         x, px, later = inverse.solve_strip(n_at, own, p[j], later, STRIPS)
         update = (narrow(x * load_vector(vectors + _UPDATE_COLUMNS + 64 * j, 16) * rows[0], dtype),) + update
-        readout = (narrow(px * load_vector(vectors + _READOUT_COLUMNS + 64 * j, 16) * rows[1], dtype),) + readout
+        readout = (narrow(px * load_vector(vectors + READOUT_COLUMNS + 64 * j, 16) * rows[1], dtype),) + readout
     return update, readout
 
 

@@ -96,8 +96,12 @@ def sync_warp() -> None:
 
 
 @gluon.jit
-def sync_warpgroup() -> None:
-    do("bar.sync $1, 128;", ",r", (read("%tid.x") >> 7,))
+def sync_warpgroup(warps: gl.tensor = None) -> None:
+    """With `warps`, only so many of a block's one warpgroup take part."""
+    if warps is None:
+        do("bar.sync $1, 128;", ",r", (read("%tid.x") >> 7,))
+    else:
+        do("bar.sync 1, $1;", ",r", (32 * warps,))
 
 
 @gluon.jit

@@ -85,7 +85,7 @@ def run_preparer(
         k, q, at = buffers.at(KEYS, u, KDA), buffers.at(QUERIES, u, KDA), buffers.at(RECORDS, u, KDA)
         decay, vectors = buffers.at(GATES, u, KDA), buffers.vectors_at(ptx.remainder(u, _DEPTH), KDA)
         buffers.wait(KEYED, u, KDA)
-        places = prepare.Places(k, q, at, decay, vectors)
+        places = prepare.Places(k, q, at, decay, vectors, k + prepare.WRITES)
         prepare.prepare_tile(places, _fetch_gates, _apply_gates, (gates, vectors), scale, dtype, NORMALIZE)
         ptx.arrive(buffers.barrier(PREPARED, u, KDA))
 

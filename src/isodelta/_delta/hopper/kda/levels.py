@@ -35,7 +35,7 @@ def _is_late(level: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def _times(a: gl.tensor, b: gl.tensor) -> gl.tensor:
+def times(a: gl.tensor, b: gl.tensor) -> gl.tensor:
     return gl.inline_asm_elementwise("mul.f16x2 $0, $1, $2;", "=r,r,r", [a, b], gl.float16, True, 2)
 
 
@@ -47,8 +47,8 @@ def _store_operands(
     late = _is_late(level)
     weight = narrow(gl.where(late, spans.since, spans.until), gl.float16)
     ptx.sync_warp()
-    channels.store(left, _times(gl.where(late, q, k) if level < IN_WARP else blend(late, q, k), weight))
-    channels.store(right, _times(k, weight))
+    channels.store(left, times(gl.where(late, q, k) if level < IN_WARP else blend(late, q, k), weight))
+    channels.store(right, times(k, weight))
     ptx.pin()  # ptxas would start on the next level, and run out of registers
 
 
@@ -77,31 +77,51 @@ def _totals_at(exchange: gl.tensor, distance: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def add_levels(
-    pairs: gl.tuple, q: gl.tensor, k: gl.tensor, logs: gl.tensor, scratch: gl.tuple, exchange: gl.tensor
+def add_near_levels(
+    near: gl.tensor, q: gl.tensor, k: gl.tensor, logs: gl.tensor, left: gl.tensor, right: gl.tensor
 ) -> gl.tuple:
-    """Add 64 channels to `pairs`, whose strip d is the block own ^ d of this warp's rows.
-
-    q and k are in fp16, and `logs` in base 2. Also returns the tile's spans, and its decay from the sum of
-    the logs, in which weak gates keep their digits. `scratch` is three matrices. On return the first two are free, and
-    the last is after the warpgroup's next barrier.
-    """
-    left, right, spare = scratch
+    """The levels within a warp's block, and that block's spans."""
     decay = gl.exp2(logs)
-    spans, near = Spans(decay, gl.full_like(decay, 1.0), decay), pairs[0]
-    for level in gl.static_range(IN_WARP):
-        logs += channels.sibling(logs, level)
-    ptx.store_shared(_totals_at(exchange, 0)[None, :], logs)
-
+    spans = Spans(decay, gl.full_like(decay, 1.0), decay)
     row, column = indices(16)
     for level in gl.static_range(IN_WARP):
         _store_operands(q, k, spans, level, left, right)
         ptx.sync_warp()
         near = gl.where((row % 16 ^ column) >> level == 1, _add_products(left, right, (near,), 0)[0], near)
         spans = _doubled(spans, level, channels.sibling(spans.whole, level))
+    return near, spans
+
+
+@gluon.jit
+def add_levels(
+    pairs: gl.tuple,
+    q: gl.tensor,
+    k: gl.tensor,
+    logs: gl.tensor,
+    scratch: gl.tuple,
+    exchange: gl.tensor,
+    blocks: gl.tensor | None,
+    keep: gl.constexpr,
+    half: gl.tensor,
+    arguments: gl.tuple,
+) -> gl.tuple:
+    """Add 64 channels to `pairs`, whose strip d is the block own ^ d of this warp's rows.
+
+    q and k are in fp16, and `logs` in base 2. Also returns the tile's spans, and its decay from the sum of
+    the logs, in which weak gates keep their digits. `scratch` is three matrices. On return the first two are free, and
+    the last is after the warpgroup's next barrier. See `prepare.score_tile` for the rest.
+    """
+    left, right, spare = scratch
+    total = logs
+    for level in gl.static_range(IN_WARP):
+        total += channels.sibling(total, level)
+    ptx.store_shared(_totals_at(exchange, 0)[None, :], total)
+    near, spans = add_near_levels(pairs[0], q, k, logs, left, right)
 
     _store_operands(q, k, spans, 4, left, right)
-    ptx.sync_warpgroup()
+    ptx.sync_warpgroup(blocks)
+    if keep is not None:
+        keep(4, right, half, *arguments)
     next_log = ptx.load_shared(_totals_at(exchange, 1))
     far_log = ptx.load_shared(_totals_at(exchange, 2)) + ptx.load_shared(_totals_at(exchange, 3))
     whole = gl.exp2(ptx.load_shared(_totals_at(exchange, 0)) + next_log + far_log)
@@ -109,6 +129,8 @@ def add_levels(
     spans = _doubled(spans, 4, gl.exp2(next_log)[None, :])
 
     _store_operands(q, k, spans, 5, left, spare)
-    ptx.sync_warpgroup()
+    ptx.sync_warpgroup(blocks)
+    if keep is not None:
+        keep(5, spare, half, *arguments)
     far = _add_products(left, spare, pairs[2:], 2)
     return (near,) + middle + far, _doubled(spans, 5, gl.exp2(far_log)[None, :]), whole

@@ -7,7 +7,7 @@ With q and k scaled to unit length, G the cumulative log gates, and A and P the 
     keys = k * exp(G)                queries = q * exp(G)                            writes = k * exp(G_C - G)
 
 A power of two takes each row of q and k near unit length without rounding it, and the record's scales do the rest.
-The keys and queries take the raw ones' places in shared memory, and the writes follow the keys.
+The keys and queries take the raw ones' places in shared memory.
 """
 
 from typing import NamedTuple
@@ -37,10 +37,10 @@ from isodelta._delta.hopper.kda import channels, levels
 from isodelta._delta.hopper.schedule import Indices, index
 from isodelta._delta.rounding import LOG2E, dither
 
-WRITES = gl.constexpr(2 * MATRIX)  # bytes after the keys
+WRITES = gl.constexpr(2 * MATRIX)  # bytes after the keys, in the forward's buffers
 
 # Vectors after those of `hopper.prepare`, as byte offsets. The caller stores the strengths, and may leave notes.
-STRENGTHS, NOTES, _K_POWERS, _Q_POWERS, _WRITE_POWERS, _K_RESTS, _N_COLUMNS, _P_ROWS, VECTORS_SIZE = (
+STRENGTHS, NOTES, _K_POWERS, _Q_POWERS, _WRITE_POWERS, K_RESTS, N_COLUMNS, P_ROWS, VECTORS_SIZE = (
     gl.constexpr(prepare.VECTORS_SIZE.value + 256 * i) for i in range(9)
 )
 
@@ -53,6 +53,7 @@ class Places(NamedTuple):
     record: gl.tensor
     decay: gl.tensor
     vectors: gl.tensor
+    writes: gl.tensor
 
 
 @gluon.jit
@@ -85,8 +86,8 @@ def _split(log: gl.tensor) -> gl.tuple:
 
 
 @gluon.jit
-def _measure(places: Places, scale: gl.tensor, dtype: gl.constexpr, NORMALIZE: gl.constexpr) -> gl.tuple:
-    """All that follows from the rows' lengths. Returns P's diagonal and the solve's row scales."""
+def measure(places: Places, scale: gl.tensor, dtype: gl.constexpr, NORMALIZE: gl.constexpr) -> gl.tuple:
+    """All that follows from the rows' lengths. Returns a block of P with only its diagonal, and the solve's row scales."""
     row, at, vectors = gl.arange(0, 64, ROWS), places.record, places.vectors
     kk, qq, qk = _own_products(places.keys, places.queries, dtype)
     log_k, log_q = prepare._log_inverse_norm(kk, NORMALIZE), prepare._log_inverse_norm(qq, NORMALIZE)
@@ -106,13 +107,16 @@ def _measure(places: Places, scale: gl.tensor, dtype: gl.constexpr, NORMALIZE: g
 
     ptx.store_shared(vectors + _K_POWERS + 4 * row, k_power)
     ptx.store_shared(vectors + _Q_POWERS + 4 * row, q_power)
-    ptx.store_shared(vectors + _P_ROWS + 4 * row, q_rest)
-    store_vector(vectors + _K_RESTS, k_rest)
-    store_vector(vectors + _N_COLUMNS, -(columns * k_length * k_rest))
+    ptx.store_shared(vectors + P_ROWS + 4 * row, q_rest)
+    store_vector(vectors + K_RESTS, k_rest)
+    store_vector(vectors + N_COLUMNS, -(columns * k_length * k_rest))
     prepare.store_columns(vectors, columns, scale)
     store_vector(at + record.K_SCALE, -(k_rest * k_length))
     store_vector(at + record.Q_SCALE, scale * q_length * q_rest)
-    return qk * q_power * k_power, ((k_rest * gl.exp2(log_rows))[:, None], readout_rows)
+    ptx.sync_warp()
+    token, column = indices(16)
+    near = gl.where(token % 16 == column, (qk * q_power * k_power)[:, None], 0.0)
+    return near, ((k_rest * gl.exp2(log_rows))[:, None], readout_rows)
 
 
 @gluon.jit
@@ -126,6 +130,74 @@ def _in_order(pairs: gl.tuple) -> gl.tensor:
 
 
 @gluon.jit
+def load_scaled(queries: gl.tensor, keys: gl.tensor, vectors: gl.tensor, dtype: gl.constexpr) -> gl.tuple:
+    k = narrow(channels.load(keys, dtype) * channels.load_vector(vectors + _K_POWERS), gl.float16)
+    q = narrow(channels.load(queries, dtype) * channels.load_vector(vectors + _Q_POWERS), gl.float16)
+    ptx.pin()
+    return q, k
+
+
+@gluon.jit
+def store_readers(
+    queries: gl.tensor, keys: gl.tensor, q: gl.tensor, k: gl.tensor, since: gl.tensor, dtype: gl.constexpr
+) -> None:
+    ptx.sync_warp()
+    ptx.pin()
+    channels.store(queries, narrow(widen(q) * since, dtype))
+    ptx.pin()
+    channels.store(keys, narrow(widen(k) * since, dtype))
+    ptx.pin()
+
+
+@gluon.jit
+def score_tile(
+    places: Places,
+    blocks: gl.tensor | None,
+    fetch_gates: gl.constexpr,
+    apply_gates: gl.constexpr,
+    keep: gl.constexpr,
+    arguments: gl.tuple,
+    scale: gl.tensor,
+    dtype: gl.constexpr,
+    NORMALIZE: gl.constexpr,
+) -> gl.tuple:
+    """N transposed, P, and the solve's row scales. The record's matrices serve as scratch.
+
+    A step passes the number of `blocks` that have tokens, whose warps alone work. It sees the right operands of the
+    levels across warps through `keep(level, address, half, *arguments)`.
+
+    The gates come 64 channels at a time, in the layout of `channels`. `fetch_gates(half, *arguments)` starts loading
+    them, and nothing for half 2. `apply_gates(fetched, half, *arguments)` gives log decays, zero past the last token.
+    """
+    k_at, q_at, at, decay_at, vectors, writes_at = places
+    fetched = fetch_gates(gl.to_tensor(0), *arguments)
+    ptx.pin()
+    near, rows = measure(places, scale, dtype, NORMALIZE)
+    zero = gl.zeros([64, 16], gl.float32, BLOCK)
+    pairs = near, zero, zero, zero
+    for half in range(2 if blocks is None else gl.where(ptx.warp() < blocks, 2, 0)):
+        logs = apply_gates(fetched, half, *arguments) * LOG2E
+        ptx.pin()
+        fetched = fetch_gates(half + 1, *arguments)
+        keys, queries = k_at + half * MATRIX, q_at + half * MATRIX
+        q, k = load_scaled(queries, keys, vectors, dtype)
+        scratch, exchange = (queries, writes_at + half * MATRIX, at), at + MATRIX + half * levels.EXCHANGE_SIZE
+        pairs, spans, decay = levels.add_levels(pairs, q, k, logs, scratch, exchange, blocks, keep, half, arguments)
+        store_readers(queries, keys, q, k, spans.since, dtype)
+        writes = widen(k) * spans.until
+        if dtype == gl.float16:
+            writes *= channels.load_vector(vectors + _WRITE_POWERS)
+        channels.store(writes_at + half * MATRIX, narrow(writes, dtype))
+        ptx.store_shared(decay_at + 256 * half + vector_offset(channels.channels()), decay)
+
+    scores, token = _in_order(pairs), gl.arange(0, 64, ROWS)
+    p = scores * load_vector(vectors + K_RESTS, 64) * ptx.load_shared(vectors + P_ROWS + 4 * token)[:, None]
+    n = scores * load_vector(vectors + N_COLUMNS, 64)
+    n *= ptx.load_shared(vectors + K_RESTS + vector_offset(token))[:, None]
+    return narrow(n, gl.float16), narrow(p, gl.float16), rows
+
+
+@gluon.jit
 def prepare_tile(
     places: Places,
     fetch_gates: gl.constexpr,
@@ -135,45 +207,7 @@ def prepare_tile(
     dtype: gl.constexpr,
     NORMALIZE: gl.constexpr,
 ) -> None:
-    """The record's matrices serve as scratch until they are made.
-
-    The gates come 64 channels at a time, in the layout of `channels`. `fetch_gates(half, *arguments)` starts loading
-    them, and nothing for half 2. `apply_gates(fetched, half, *arguments)` gives log decays, zero past the last token.
-    """
-    k_at, q_at, at, decay_at, vectors = places
-    fetched = fetch_gates(gl.to_tensor(0), *arguments)
-    ptx.pin()
-    own_pairs, rows = _measure(places, scale, dtype, NORMALIZE)
-    ptx.sync_warp()
-    row, column = indices(16)
-    zero = gl.zeros([64, 16], gl.float32, BLOCK)
-    pairs = gl.where(row % 16 == column, own_pairs[:, None], zero), zero, zero, zero
-    for half in range(2):
-        logs = apply_gates(fetched, half, *arguments) * LOG2E
-        ptx.pin()
-        fetched = fetch_gates(half + 1, *arguments)
-        keys, queries = k_at + half * MATRIX, q_at + half * MATRIX
-        k = narrow(channels.load(keys, dtype) * channels.load_vector(vectors + _K_POWERS), gl.float16)
-        q = narrow(channels.load(queries, dtype) * channels.load_vector(vectors + _Q_POWERS), gl.float16)
-        ptx.pin()
-        exchange = at + MATRIX + half * levels.EXCHANGE_SIZE
-        pairs, spans, decay = levels.add_levels(pairs, q, k, logs, (queries, keys + WRITES, at), exchange)
-        ptx.sync_warp()
-        ptx.pin()
-        channels.store(queries, narrow(widen(q) * spans.since, dtype))
-        ptx.pin()
-        channels.store(keys, narrow(widen(k) * spans.since, dtype))
-        ptx.pin()
-        writes = widen(k) * spans.until
-        if dtype == gl.float16:
-            writes *= channels.load_vector(vectors + _WRITE_POWERS)
-        channels.store(keys + WRITES, narrow(writes, dtype))
-        ptx.store_shared(decay_at + 256 * half + vector_offset(channels.channels()), decay)
-
-    scores, token = _in_order(pairs), gl.arange(0, 64, ROWS)
-    p = scores * load_vector(vectors + _K_RESTS, 64) * ptx.load_shared(vectors + _P_ROWS + 4 * token)[:, None]
-    n = scores * load_vector(vectors + _N_COLUMNS, 64)
-    n *= ptx.load_shared(vectors + _K_RESTS + vector_offset(token))[:, None]
+    n, p, rows = score_tile(places, None, fetch_gates, apply_gates, None, arguments, scale, dtype, NORMALIZE)
     ptx.sync_warpgroup()
-    inverse.store(at, narrow(n, gl.float16), True)
-    prepare.finish(at, ptx.warp() & 3, narrow(p, gl.float16), rows, vectors, dtype)
+    inverse.store(places.record, n, True)
+    prepare.finish(places.record, ptx.warp() & 3, p, rows, places.vectors, dtype)
