@@ -45,8 +45,8 @@ class Call:
     state. The first sequence whose offsets are negative, fall or pass T ends the batch: all rows after the last good
     sequence are NaN, and so are the other sequences' rows of a `final` without slots. A pool stays as it was.
 
-    Two things are for the portable path alone. States may be [slots, H, HV / H, K, V]. And with `spans`, a contiguous
-    [N, 2], sequence n is only its rows from `spans[n, 0]` to before `spans[n, 1]`. Its others are left alone.
+    On the portable path states may be [slots, H, HV / H, K, V]. On both GPU paths, with `spans`, a contiguous [N, 2],
+    sequence n is only its rows from `spans[n, 0]` to before `spans[n, 1]`. Its others are left alone.
     """
 
     q: Tensor  # [B, T, H, K]

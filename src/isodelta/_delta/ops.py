@@ -53,7 +53,7 @@ def _routines(path: Path, per_channel: bool) -> split.Routines:
         return routines
     from isodelta._delta.hopper.maps import host
 
-    return routines._replace(maps=None if per_channel else host.maps, advance=host.advance, values=128)
+    return routines._replace(maps=None if per_channel else host.maps, advance=host.advance)
 
 
 def path_of(call: Call) -> Path:

@@ -63,7 +63,7 @@ def _mappable(strides: tuple[int, ...]) -> bool:
 def tensors_of(call: Call) -> tuple[Tensor | None, ...]:
     gates = call.g, call.beta, call.gates.A_log, call.gates.dt_bias
     states = call.initial, call.initial_slots, call.final, call.final_slots, call.checkpoints, call.checkpoint_rows
-    return call.k, call.q, call.v, call.out, *gates, call.cu_seqlens, *states
+    return call.k, call.q, call.v, call.out, *gates, call.cu_seqlens, *states, call.spans
 
 
 def describe(call: Call, tensors: tuple[Tensor | None, ...]) -> tuple[Any, ...]:
@@ -109,9 +109,8 @@ def arguments(
 ) -> Any:
     """For one shape that always runs, with teams of one."""
     named: list[Any] = [form and _Form(Pointer(i, form[0]), *form[1:]) for i, form in enumerate(forms)]
-    k, q, v, out, g, beta, a_log, dt_bias, offsets, initial, initial_slots, final, final_slots, saved, saved_rows = (
-        named
-    )
+    k, q, v, out, g, beta, a_log, dt_bias, offsets = named[:9]
+    initial, initial_slots, final, final_slots, saved, saved_rows, parts = named[9:]
     (rows, tokens, v_heads, _), heads = v.shape, k.shape[2]
     sequences = rows if offsets is None else offsets.shape[0] - 1
     numbers = (None if x is None else float(x) for x in (lower_bound, beta_scale))
@@ -140,7 +139,7 @@ def arguments(
         handover,
         Constant(True),
     )
-    batch = Batch(sequences, tokens, v_heads, _indices(offsets), *slots)
+    batch = Batch(sequences, tokens, v_heads, _indices(offsets), *slots, None, parts and Indices(parts.pointer, 1))
     rest = Turn(0.0, 1.0, 0), v_heads // heads, float(scale), Constant(normalize)
     return _Arguments._make((*maps, _per_token(out), gates, batch, states, *rest))
 

@@ -41,6 +41,7 @@ class Batch(NamedTuple):
     initial_slots: Slots | None
     final_slots: Slots | None
     spans: Spans | None = None  # for the cache: which part of each sequence to compute, and where that lies
+    parts: Indices | None = None  # `Call.spans`
 
 
 class Stretch(NamedTuple):
@@ -120,6 +121,8 @@ def _measure(batch: Batch, sound: gl.tensor, sequence: gl.tensor) -> gl.tuple:
     first, last = offset(batch, sound, sequence), offset(batch, sound, sequence + 1)
     mark = (first >> 6) - (offset(batch, sound, 0) >> 6) + PAD * sequence
     size = (last >> 6) - (first >> 6) + PAD
+    if batch.parts is not None:
+        first, last = first + index(batch.parts, 2 * sequence), first + index(batch.parts, 2 * sequence + 1)
     if batch.spans is not None:
         first, last = gl.load(field(batch.spans, sequence + 1, FIRST)), gl.load(field(batch.spans, sequence + 1, LAST))
     return first, last, batch.bundles * mark, size

@@ -23,7 +23,6 @@ class Routines(NamedTuple):
     rewind: Callable[[Call, Tensor], None]  # of the backward, only the initial state's gradient
     maps: Callable[[Call, Tensor, Tensor], None] | None = None  # given `Segments.spans`; else `forward` finds them
     advance: Callable[[Tensor, Tensor, Tensor], None] = scan.advance
-    values: int | None = None  # the one V that `forward` takes, if it does not take any
 
 
 def forward(call: Call, setting: int, path: Routines) -> None:
@@ -88,16 +87,18 @@ def _identity(call: Call, count: int) -> Tensor:
 
 
 def _maps(call: Call, table: Segments, path: Routines) -> Tensor:
-    """M is the state that the identity becomes when all values are zero. So it is just K more value channels."""
+    """N is the state that zeros become, and M is the one that the identity becomes when all values are zero."""
     key_dim, (_, _, v_heads, value_dim) = call.k.shape[3], call.v.shape
     maps = table.entries.new_empty((len(table.spans), v_heads, key_dim, value_dim + key_dim))
     if path.maps is not None:
         path.maps(call, table.spans, maps)
-    else:
-        call = replace(call, initial_slots=table.map_slots, final_slots=table.map_slots)
-        wide = F.pad(call.v, (0, key_dim)), _identity(call, len(maps)), maps
-        for v, initial, final in zip(*(x.split(path.values or maps.shape[3], 3) for x in wide), strict=True):
-            path.forward(replace(call, v=v, out=v.new_empty(v.shape), initial=initial, final=final))
+        return maps
+    spans = F.pad((table.offsets.diff() * (table.map_slots >= 0))[:, None], (1, 0))  # spares a GPU the other rows
+    call = replace(call, initial_slots=table.map_slots, final_slots=table.map_slots, spans=spans)
+    values = call.v, call.v.new_zeros(key_dim).expand(*call.v.shape[:3], -1)
+    starts, results = (x.split((value_dim, key_dim), 3) for x in (_identity(call, len(maps)), maps))
+    for v, initial, final in zip(values, starts, results, strict=True):
+        path.forward(replace(call, v=v, out=v.new_empty(v.shape), initial=initial, final=final))
     return maps
 
 
