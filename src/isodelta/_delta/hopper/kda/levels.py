@@ -78,10 +78,9 @@ def _totals_at(exchange: gl.tensor, distance: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def add_near_levels(
-    near: gl.tensor, q: gl.tensor, k: gl.tensor, logs: gl.tensor, left: gl.tensor, right: gl.tensor
+    near: gl.tensor, q: gl.tensor, k: gl.tensor, decay: gl.tensor, left: gl.tensor, right: gl.tensor
 ) -> gl.tuple:
     """The levels within a warp's block, and that block's spans."""
-    decay = gl.exp2(logs)
     spans = Spans(decay, gl.full_like(decay, 1.0), decay)
     row, column = indices(16)
     for level in gl.static_range(IN_WARP):
@@ -112,11 +111,11 @@ def add_levels(
     the last is after the warpgroup's next barrier. See `prepare.score_tile` for the rest.
     """
     left, right, spare = scratch
-    total = logs
+    decay = gl.exp2(logs)
     for level in gl.static_range(IN_WARP):
-        total += channels.sibling(total, level)
-    ptx.store_shared(_totals_at(exchange, 0)[None, :], total)
-    near, spans = add_near_levels(pairs[0], q, k, logs, left, right)
+        logs += channels.sibling(logs, level)
+    ptx.store_shared(_totals_at(exchange, 0)[None, :], logs)
+    near, spans = add_near_levels(pairs[0], q, k, decay, left, right)
 
     _store_operands(q, k, spans, 4, left, right)
     ptx.sync_warpgroup(blocks)

@@ -87,7 +87,7 @@ def _split(log: gl.tensor) -> gl.tuple:
 
 @gluon.jit
 def measure(places: Places, scale: gl.tensor, dtype: gl.constexpr, NORMALIZE: gl.constexpr) -> gl.tuple:
-    """All that follows from the rows' lengths. Returns a block of P with only its diagonal, and the solve's row scales."""
+    """All that follows from the rows' lengths. Returns P's diagonal, as a block, and the solve's row scales."""
     row, at, vectors = gl.arange(0, 64, ROWS), places.record, places.vectors
     kk, qq, qk = _own_products(places.keys, places.queries, dtype)
     log_k, log_q = prepare._log_inverse_norm(kk, NORMALIZE), prepare._log_inverse_norm(qq, NORMALIZE)
