@@ -155,6 +155,13 @@ def store_block(address: gl.tensor, x: gl.tensor, TRANSPOSE: gl.constexpr) -> No
 
 
 @gluon.jit
+def strip_at(at: gl.tensor, block: gl.tensor, j: gl.constexpr, lane: gl.tensor) -> gl.tensor:
+    """A lane's address in strip j of 16 of a matrix's rows."""
+    at += 2048 * block + 128 * (lane & 15) + 16 * (lane >> 4 ^ lane & 7)
+    return (at ^ 32 * (j % 4)) + j // 4 * MATRIX
+
+
+@gluon.jit
 def load_strip(
     at: gl.tensor, block: gl.tensor, j: gl.constexpr, dtype: gl.constexpr, RIGHT: gl.constexpr = False
 ) -> gl.tensor:
@@ -165,8 +172,7 @@ def load_strip(
     lane = ptx.lane()
     if RIGHT:
         lane = lane & 7 | lane >> 1 & 8 | lane << 1 & 16
-    at += 2048 * block + 128 * (lane & 15) + 16 * (lane >> 4 ^ lane & 7)
-    x = load_block((at ^ 32 * (j % 4)) + j // 4 * MATRIX, gl.zeros([64, 16], dtype, BLOCK), False)
+    x = load_block(strip_at(at, block, j, lane), gl.zeros([64, 16], dtype, BLOCK), False)
     if RIGHT:
         text: gl.constexpr = "mov.b32 $0, $4; mov.b32 $1, $6; mov.b32 $2, $5; mov.b32 $3, $7;"
         x = gl.inline_asm_elementwise(text, "=&r,=&r,=&r,=&r,r,r,r,r", [x], dtype.value, True, 8)

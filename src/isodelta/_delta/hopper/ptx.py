@@ -270,6 +270,14 @@ def store_global(pointer: gl.tensor, x: gl.tensor, PAIRS: gl.constexpr) -> None:
 
 
 @gluon.jit
+def store_pairs(pointer: gl.tensor, x: gl.tensor, wanted: gl.tensor) -> None:
+    """16-bit values in PAIRS, with a mask."""
+    text: gl.constexpr = "{ .reg .pred p; setp.ne.b32 p, $5, 0; @p st.global.b32 [$2], $4; }"
+    operands = pointer.to(gl.int64), x, wanted.to(gl.int32)
+    gl.inline_asm_elementwise(text, "=r,=r,l,l,r,r,r", operands, gl.int32, False, 2)
+
+
+@gluon.jit
 def load_global(pointer: gl.tensor, PAIRS: gl.constexpr) -> gl.tensor:
     """PAIRS as above."""
     dtype: gl.constexpr = pointer.dtype.element_ty

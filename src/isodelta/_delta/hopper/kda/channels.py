@@ -41,8 +41,13 @@ def _four_rows(at: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def load_narrow(at: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
+    return load_block(_four_rows(at), gl.zeros([64, 64], dtype, _layout(gl.num_warps())), False)
+
+
+@gluon.jit
 def load(at: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
-    return widen(load_block(_four_rows(at), gl.zeros([64, 64], dtype, _layout(gl.num_warps())), False))
+    return widen(load_narrow(at, dtype))
 
 
 @gluon.jit
@@ -62,11 +67,22 @@ def among_first(rows: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def _pointers(first: gl.tensor, stride: gl.tensor) -> gl.tuple:
+    """To each pair of channels, and the token's place among its warp's."""
+    token, _ = gl.broadcast((tokens() & 15)[:, None], channels()[None, :])
+    return first + (16 * own_block() * stride + 2 * ptx.lane()) + token * stride, token
+
+
+@gluon.jit
+def store_global(first: gl.tensor, stride: gl.tensor, rows: gl.tensor, x: gl.tensor) -> None:
+    ptx.store_pairs(_pointers(first, stride)[0], x, among_first(rows))
+
+
+@gluon.jit
 def load_global(first: gl.tensor, stride: gl.tensor, rows: gl.tensor) -> gl.tensor:
     """The first `rows` rows, which are dense and aligned, and zeros for the rest."""
     dtype: gl.constexpr = first.dtype.element_ty
-    token, _ = gl.broadcast((tokens() & 15)[:, None], channels()[None, :])
-    pointers = first + (16 * own_block() * stride + 2 * ptx.lane()) + token * stride
+    pointers, token = _pointers(first, stride)
     operands = pointers, token, rows - 16 * own_block()
     if dtype == gl.float32:
         text: gl.constexpr = """{ .reg .pred p; setp.lt.s32 p, $4, $6; mov.b32 $0, 0; mov.b32 $1, 0;

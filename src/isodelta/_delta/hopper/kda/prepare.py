@@ -40,7 +40,7 @@ from isodelta._delta.rounding import LOG2E, dither
 WRITES = gl.constexpr(2 * MATRIX)  # bytes after the keys, in the forward's buffers
 
 # Vectors after those of `hopper.prepare`, as byte offsets. The caller stores the strengths, and may leave notes.
-STRENGTHS, NOTES, _K_POWERS, _Q_POWERS, _WRITE_POWERS, K_RESTS, N_COLUMNS, P_ROWS, VECTORS_SIZE = (
+STRENGTHS, NOTES, K_POWERS, Q_POWERS, _WRITE_POWERS, K_RESTS, N_COLUMNS, P_ROWS, VECTORS_SIZE = (
     gl.constexpr(prepare.VECTORS_SIZE.value + 256 * i) for i in range(9)
 )
 
@@ -105,8 +105,8 @@ def measure(places: Places, scale: gl.tensor, dtype: gl.constexpr, NORMALIZE: gl
         ptx.store_shared(vectors + _WRITE_POWERS + 4 * row, gl.exp2(write_power))
         log_rows -= write_power
 
-    ptx.store_shared(vectors + _K_POWERS + 4 * row, k_power)
-    ptx.store_shared(vectors + _Q_POWERS + 4 * row, q_power)
+    ptx.store_shared(vectors + K_POWERS + 4 * row, k_power)
+    ptx.store_shared(vectors + Q_POWERS + 4 * row, q_power)
     ptx.store_shared(vectors + P_ROWS + 4 * row, q_rest)
     store_vector(vectors + K_RESTS, k_rest)
     store_vector(vectors + N_COLUMNS, -(columns * k_length * k_rest))
@@ -120,7 +120,8 @@ def measure(places: Places, scale: gl.tensor, dtype: gl.constexpr, NORMALIZE: gl
 
 
 @gluon.jit
-def _in_order(pairs: gl.tuple) -> gl.tensor:
+def in_order(pairs: gl.tuple) -> gl.tensor:
+    """The strips of `levels`, each in its own place."""
     for bit in gl.static_range(1, 3):
         swapped: gl.tuple = ()
         for j in gl.static_range(4):
@@ -130,9 +131,19 @@ def _in_order(pairs: gl.tuple) -> gl.tensor:
 
 
 @gluon.jit
+def weigh(scores: gl.tensor, vectors: gl.tensor) -> gl.tuple:
+    """The transpose of N = -diag(beta) A, and P. Each is garbage on the other's side of the diagonal."""
+    token = gl.arange(0, 64, ROWS)
+    p = scores * load_vector(vectors + K_RESTS, 64) * ptx.load_shared(vectors + P_ROWS + 4 * token)[:, None]
+    n = scores * load_vector(vectors + N_COLUMNS, 64)
+    n *= ptx.load_shared(vectors + K_RESTS + vector_offset(token))[:, None]
+    return narrow(n, gl.float16), narrow(p, gl.float16)
+
+
+@gluon.jit
 def load_scaled(queries: gl.tensor, keys: gl.tensor, vectors: gl.tensor, dtype: gl.constexpr) -> gl.tuple:
-    k = narrow(channels.load(keys, dtype) * channels.load_vector(vectors + _K_POWERS), gl.float16)
-    q = narrow(channels.load(queries, dtype) * channels.load_vector(vectors + _Q_POWERS), gl.float16)
+    k = narrow(channels.load(keys, dtype) * channels.load_vector(vectors + K_POWERS), gl.float16)
+    q = narrow(channels.load(queries, dtype) * channels.load_vector(vectors + Q_POWERS), gl.float16)
     ptx.pin()
     return q, k
 
@@ -190,11 +201,8 @@ def score_tile(
         channels.store(writes_at + half * MATRIX, narrow(writes, dtype))
         ptx.store_shared(decay_at + 256 * half + vector_offset(channels.channels()), decay)
 
-    scores, token = _in_order(pairs), gl.arange(0, 64, ROWS)
-    p = scores * load_vector(vectors + K_RESTS, 64) * ptx.load_shared(vectors + P_ROWS + 4 * token)[:, None]
-    n = scores * load_vector(vectors + N_COLUMNS, 64)
-    n *= ptx.load_shared(vectors + K_RESTS + vector_offset(token))[:, None]
-    return narrow(n, gl.float16), narrow(p, gl.float16), rows
+    n, p = weigh(in_order(pairs), vectors)
+    return n, p, rows
 
 
 @gluon.jit
