@@ -1,4 +1,4 @@
-"""On Hopper the 128 x 128 kinds of GDN reach the tuned kernels, and the others the portable ones.
+"""On Hopper the kinds with heads of 128 reach the tuned kernels, and the others the portable ones.
 
 Under TRITON_INTERPRET=1 these tests run the portable kernels on CPU tensors, as `test_kernels.py` does.
 """
@@ -16,8 +16,10 @@ SIZES = {
     "bf16_96x192": (torch.bfloat16, 96, 192),
     "fp32_24x40": (torch.float32, 24, 40),
     "kda_bf16_128": (torch.bfloat16, 128, 128, "kda"),
+    "kda_fp16_128": (torch.float16, 128, 128, "kda"),
+    "kda_bf16_64": (torch.bfloat16, 64, 64, "kda"),
 }
-ONE_PER_PATH = ["bf16_128x128", "bf16_96x192"]
+ONE_PER_PATH = ["bf16_128x128", "kda_bf16_128", "bf16_96x192"]
 if INTERPRETED:  # which gets bf16 wrong
     SIZES = {
         "fp16_80x72": (torch.float16, 80, 72),

@@ -19,6 +19,8 @@ class Model:
 
     def __init__(self, device, dtype, key_dim, value_dim, rule="gdn"):
         self.device, self.dtype, self.key_dim, self.value_dim, self.rule = device, dtype, key_dim, value_dim, rule
+        name = "kimi_delta_attention" if rule == "kda" else "gated_delta_rule"
+        self.forward, self.oracle = getattr(isodelta, name), getattr(isodelta.reference, name)
         self.channels = 2 * HEADS * key_dim + V_HEADS * value_dim
         self.decays = (V_HEADS, key_dim) if rule == "kda" else (V_HEADS,)
         self.gates = isodelta.Gates(torch.randn(V_HEADS, device=device) - 4, torch.randn(self.decays, device=device))
@@ -63,13 +65,12 @@ class Model:
 
     def whole(self, x, state=None, conv_state=None, **options):
         """The tokens in one call of the training forward."""
-        rule = isodelta.kimi_delta_attention if self.rule == "kda" else isodelta.gated_delta_rule
         if state is None:
             state = torch.zeros(V_HEADS, self.key_dim, self.value_dim, device=self.device)
         if conv_state is None:
             conv_state = x.new_zeros(self.channels, WIDTH - 1)
         shared = {"cu_seqlens": self.indices([0, len(x)]), "output_final_state": True}
-        o, state = rule(*self.split(x[None]), gates=self.gates, initial_state=state[None], **shared, **options)
+        o, state = self.forward(*self.split(x[None]), gates=self.gates, initial_state=state[None], **shared, **options)
         y, conv_state = isodelta.causal_conv1d(
             x[None, :, : self.channels],
             self.weight,

@@ -51,6 +51,17 @@ def test_any_prefix_of_drafts_stays_and_the_rest_leaves_no_trace(model, start):
         model.assert_continues(actual, past, drafts[:n], following)
 
 
+def test_decode_resumes_wherever_drafts_were_cut(model):
+    """Slot n starts from n tokens, so drafts pass and fall back over the end of every block of 16."""
+    slots, x, cache = list(range(64)), model.tokens(72), model.cache(64)
+    whole = model.whole(x).outputs
+    model.packed(cache, [x[:n] for n in slots], slots)
+    for step in range(4):
+        assert_same_bits(model.dense(cache, [x[n + step, None] for n in slots], slots)[:, 0], whole[step : step + 64])
+        model.dense(cache, [model.tokens(2 * step + 1)] * 64, slots, drafts=2 * step + 1)
+        cache.commit(model.indices(slots), model.indices([0] * 64))
+
+
 def test_bits_do_not_depend_on_the_batch(model):
     x, cache = model.tokens(200), model.cache(65)
     pieces = [x if n == 40 else model.tokens(n * 7 % 130) for n in range(64)]
@@ -72,7 +83,7 @@ def test_one_gate_formula_in_prefill_decode_and_verify(model):
         cache.commit(model.indices([0]), model.indices([4 * (len(piece) == 5)]))
     model.assert_continues(torch.cat(outputs), x)
     gates = isodelta.Gates(model.gates.A_log.cpu(), model.gates.dt_bias.cpu())
-    _, exact = isodelta.reference.gated_delta_rule(*model.split(x[None].cpu()), gates=gates, output_final_state=True)
+    _, exact = model.oracle(*model.split(x[None].cpu()), gates=gates, output_final_state=True)
     assert relative_error(cache.state(model.indices([0])), exact) < TOLERANCE[model.dtype]
 
 
@@ -215,7 +226,7 @@ def test_ready_gates_and_wide_indices_without_a_convolution(model):
     q, k, v, g, beta = model.split(model.tokens(70)[None])
     tokens = q, k, v, -g.float().abs().masked_fill(g > 2, torch.inf), beta.float().sigmoid()
     outputs = [cache.extend(*(x[:, a:b] for x in tokens), slots) for a, b in itertools.pairwise([0, 63, 64, 65, 70])]
-    o, state = isodelta.gated_delta_rule(*tokens, output_final_state=True)
+    o, state = model.forward(*tokens, output_final_state=True)
     assert_same_bits(torch.cat(outputs, 1), o)
     assert_same_bits(cache.state(slots), state)
 
