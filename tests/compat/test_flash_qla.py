@@ -71,7 +71,7 @@ def test_no_state_and_bad_input(model):
         flash_qla.chunk_gated_delta_rule_bwd(*arguments, inverses, o[:, :4])
     with pytest.raises(ValueError, match="dht has shape"):
         flash_qla.chunk_gated_delta_rule_bwd(*arguments, inverses, o, model.states(2))
-    with pytest.raises(ValueError, match="cp_context"):
+    with pytest.raises(TypeError, match="cp_context"):
         flash_qla.chunk_gated_delta_rule_fwd(*x, cp_context=object())
 
 

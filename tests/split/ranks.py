@@ -99,6 +99,15 @@ def through_adapter(group, sharding, name, tokens, d_out):
     return context.shard(torch.arange(context.tokens), 0), found[0]
 
 
+def in_two_passes(group, sharding, tokens, state, d_out):
+    context = distributed.Context(group=group, **sharding)
+    q, k, v, g, beta, d_out = map(context.shard, (*tokens, d_out))
+    options = {"initial_state": state, "cp_context": peer_context(group, context)}
+    sums, inverses, o, *_ = flash_qla.chunk_gated_delta_rule_fwd(q, k, v, g, beta, **options)
+    *rows, d_beta, d_g, d_state = flash_qla.chunk_gated_delta_rule_bwd(q, k, v, sums, beta, inverses, d_out, **options)
+    return context.shard(torch.arange(context.tokens), 0), [o, *rows, d_g, d_beta, d_state]
+
+
 def disagree(group, by, fault):
     """The last rank makes a different call. Returns the error, after a good call has shown that the group lives."""
     odd = dist.get_rank(group) == dist.get_world_size(group) - 1

@@ -140,6 +140,7 @@ def test_nan_stays_in_its_sequence(ranks):
     [
         ("fla.chunk_gated_delta_rule", "contiguous"),
         ("fla.chunk_gated_delta_rule", "zigzag"),
+        ("fla.chunk_kda", "zigzag"),
         ("flash_qla.chunk_gated_delta_rule", "contiguous"),
         ("flash_qla.chunk_gated_delta_rule", "zigzag_per_sequence"),
     ],
@@ -150,6 +151,16 @@ def test_adapters_take_their_contexts(ranks, name, layout):
     found = assemble(ranks.run(4, work.through_adapter, sharding, name, x, d_out), range(6))
     offsets = torch.tensor(sharding["cu_seqlens"])
     o, _, *gradients = work.differentiate(isodelta, rule, CPU, x, others, (d_out, 0 * d_state), cu_seqlens=offsets)
+    assert_close(found, [o, *gradients])
+
+
+def test_flash_qlas_two_passes_with_states(ranks):
+    sharding = {"cu_seqlens": [0, 40, 180], "layout": "zigzag_per_sequence"}
+    x, others, (d_out, d_state) = problem(RULES[0], sharding, fused=False)
+    x[1] = torch.nn.functional.normalize(x[1], dim=3)
+    found = assemble(ranks.run(2, work.in_two_passes, sharding, x, others[2], d_out), range(6))
+    options = {"cu_seqlens": torch.tensor(sharding["cu_seqlens"]), "normalize_qk": False}
+    o, _, *gradients = work.differentiate(isodelta, RULES[0], CPU, x, others, (d_out, 0 * d_state), **options)
     assert_close(found, [o, *gradients])
 
 

@@ -83,11 +83,11 @@ def test_a_fixed_length_is_free_of_heads_and_later_tokens(kind):
 
 def test_true_cuts_only_long_sequences(device):
     kind = Kind(device, torch.bfloat16, 128, 128) if device.type == "cuda" else Kind(device, torch.float32, 16, 16)
-    x, offsets = tokens(kind, RULES[0], 9000), [0, 4096, 9000]
+    x, offsets = tokens(kind, RULES[0], 9000), [0, 4095, 9000]
     (o, state), (serial_o, serial_state) = run(x, offsets, split_time=True), run(x, offsets)
-    assert_same_results((o[:, :4096], state[0]), (serial_o[:, :4096], serial_state[0]))
+    assert_same_results((o[:, :4095], state[0]), (serial_o[:, :4095], serial_state[0]))
     assert not torch.equal(o, serial_o) and relative_error(o, serial_o) < 0.005
-    assert_same_results((o[:, 4096:], state[1:]), run(x.cut(4096, 9000), split_time=True))
+    assert_same_results((o[:, 4095:], state[1:]), run(x.cut(4095, 9000), split_time=True))
 
 
 def test_fused_gates_and_raw_keys(kind):

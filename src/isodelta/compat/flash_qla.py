@@ -11,8 +11,6 @@ from isodelta.compat import _chunks, _options, _parallel
 
 __all__ = ["chunk_gated_delta_rule", "chunk_gated_delta_rule_bwd", "chunk_gated_delta_rule_fwd"]
 
-_ONE_RANK = "use chunk_gated_delta_rule, whose autograd does the exchange"
-
 
 def chunk_gated_delta_rule(
     q: Tensor,
@@ -64,8 +62,13 @@ def chunk_gated_delta_rule_fwd(
     A is [B, T, HV, 64], each chunk's (I + diag(beta) strict_lower(k k^T))^-1. h is the state that enters each chunk.
     For packed sequences it has ceil(T / 64) + N - 1 of them, and the spare ones are undefined.
     """
-    _options.refuse(_ONE_RANK, cp_context=cp_context)
     checks.flag("output_h", output_h)
+    if cp_context is not None:
+        _options.refuse("it does not go with cp_context", output_h=output_h)
+        options, states = (GateForm(), scale or None, False), (initial_state, output_final_state, state_v_first)
+        with torch.no_grad():
+            o, final = _parallel.apply(cp_context, (q, k, v, g, beta), options, states)
+            return *terms.sums_and_inverses(k, g, beta, _parallel.offsets(cp_context, k)), o, None, final, None
     batch = Batch(q, k, v, g, beta, GateForm(), scale or None, False, cu_seqlens, v_first=state_v_first)
     o, final = batch.output("o", None), _options.fresh_final(batch, initial_state, output_final_state)
     chunks = _chunks.count(batch, None)
@@ -96,18 +99,24 @@ def chunk_gated_delta_rule_bwd(
 
     dg is the gradient of each token's own log gate. It and dh0, which is None without an initial state, are fp32.
     """
-    _options.refuse(_ONE_RANK, cp_context=cp_context)
+    if cp_context is not None:
+        checks.tensor("q", q, checks.FLOATS)
+        cu_seqlens = _parallel.offsets(cp_context, q)
     batch = Batch(q, k, v, g, beta, GateForm(), scale or None, False, cu_seqlens, v_first=state_v_first)
     checks.tensor("A", A, checks.FLOATS, v.device)
     checks.shape("A", A, "B, T, HV, 64", (*g.shape, TILE))
     checks.tensor("do", do, (v.dtype,), v.device)
     checks.shape("do", do, "B, T, HV, V", v.shape)
-    for name, state in (("initial_state", initial_state), ("dht", dht)):
-        if state is not None:
-            batch.check_states(name, state, batch.sequences)
+    if dht is not None:
+        batch.check_states("dht", dht, batch.sequences)
+    if initial_state is not None:
+        batch.check_states("initial_state", initial_state, batch.sequences if cp_context is None else None)
     with torch.no_grad():
         initial = None if initial_state is None else initial_state.float()
         tensors = (q, k, v, terms.gates_of(g, cu_seqlens), beta, cu_seqlens, initial, None, None)
-        grads = ops.backward_op(*tensors, None, None, batch.scale, False, state_v_first, do, dht)
+        if cp_context is None:
+            grads = ops.backward_op(*tensors, None, None, batch.scale, False, state_v_first, do, dht)
+        else:
+            grads = _parallel.gradients(cp_context, tensors[:5], initial, batch.scale, state_v_first, do, dht)
     d_q, d_k, d_v, d_g, d_beta, d_initial = grads[:6]
     return d_q, d_k, d_v, d_beta, d_g, None if initial is None else d_initial

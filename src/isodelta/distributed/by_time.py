@@ -56,7 +56,7 @@ def _link(context: Context, v: Tensor) -> _Links:
 def run(context: Context, call: Arguments) -> tuple[Tensor, Tensor]:
     """The states have a row for each of this rank's pieces. Initial ones count only where a sequence begins."""
     pieces, (_, _, v_heads, value_dim) = context.pieces[context.rank], call.v.shape
-    call = call._replace(cu_seqlens=context.indices(bounds(pieces), call.v, torch.int32))
+    call = call._replace(cu_seqlens=context.own_offsets(call.v))
     if not context.chains:
         return api.launch(call)
 

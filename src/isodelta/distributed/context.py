@@ -114,6 +114,9 @@ class Context:
         chains = (list(chain) for _, chain in itertools.groupby(ordered, operator.attrgetter("sequence")))
         return [chain for chain in chains if len(chain) > 1]
 
+    def own_offsets(self, like: Tensor) -> Tensor:
+        return self.indices(bounds(self.pieces[self.rank]), like, torch.int32)
+
     def whole_states(self, states: Tensor) -> Tensor:
         """From a state for each of this rank's pieces, one for each sequence: zero unless it ends here."""
         last = [p for p in self.pieces[self.rank] if p.position + p.length == self._length(p.sequence)]

@@ -8,7 +8,7 @@ from torch import Tensor
 from isodelta._conv import api
 from isodelta._core import checks
 from isodelta.distributed import exchange
-from isodelta.distributed.context import Context, Piece, bounds, evenly
+from isodelta.distributed.context import Context, Piece, evenly
 from isodelta.distributed.exchange import Trade
 
 
@@ -61,7 +61,7 @@ def causal_conv1d(
     history = (
         torch.cat((fetched.float(), before.float()))[context.indices(rows, x)].view(len(pieces), depth, x.shape[2]).mT
     )
-    offsets = context.indices(bounds(pieces), x, torch.int32)
+    offsets = context.own_offsets(x)
     y, final = api.causal_conv1d(x, weight, bias, cu_seqlens=offsets, initial_state=history, **options)
     return y, None if final is None else context.whole_states(final)
 

@@ -27,7 +27,7 @@ class Routines(NamedTuple):
 
 def forward(call: Call, setting: int, path: Routines) -> None:
     """The call has no slots or checkpoints."""
-    rule = segments.rule_for(setting, call, fewest=5 if path.maps else 16)
+    rule = segments.rule_for(setting, call, fewest=8 if path.maps else 16)
     if rule is None:
         return path.forward(call)
     table = segments.cut(call, rule)
