@@ -17,7 +17,8 @@ _finish, _fill = Launcher(gradients.finish), Launcher(gradients.fill)
 _gradients_by_channel = Launcher(kda_gradients.gradients)
 
 
-def backward(call: Call, grads: Grads) -> None:
+def backward(call: Call, grads: Grads, tuned: Launcher | None = None) -> None:
+    """`tuned` takes the place of `kda.gradients` in bf16, and accounts for the normalisation itself."""
     if call.q.dtype == torch.float16:
         _in_fp32(call, grads)
         return
@@ -52,28 +53,30 @@ def backward(call: Call, grads: Grads) -> None:
         num_stages=1,
     )
 
-    blocks = config.gradients(gpu, q.dtype, call.per_channel)
+    blocks = config.gradients(gpu, q.dtype, key_dim, value_dim, call.per_channel)
+    grid, options = (len(tile_table) * v_heads, 1, 1), {"num_warps": blocks.warps, "num_stages": blocks.stages}
     common = (*swept, extras, tile_table, *parts, grads.g, grads.beta)
+    sizes, normalize = (length, v_heads, group, scales.shape[1]), int(call.normalize)
     if decayed is None:
-        kernel, arguments = _gradients, (*rows, *common, *_strides(*rows))
+        _gradients(grid, *rows, *common, *_strides(*rows), *sizes, key_dim, value_dim, blocks.width, **options)
     else:
         a_log, bound = call.gates.A_log, forward.as_float(call.gates.lower_bound)
-        gates = (decayed.decays, g, dt_bias, a_log, *map(forward.first_stride, (a_log, dt_bias)), bound)
-        kernel, arguments = _gradients_by_channel, (q, k, d_out, *common, *gates, *_strides(g, q, k, d_out))
-    kernel(
-        (len(tile_table) * v_heads, 1, 1),
-        *(*arguments, length, v_heads, group, scales.shape[1], key_dim, value_dim, blocks.width),
-        num_warps=blocks.warps,
-        num_stages=blocks.stages,
-    )
+        gates = (g, dt_bias, a_log, *map(forward.first_stride, (a_log, dt_bias)), bound)
+        inputs = (q, k, d_out, *common, *gates, *_strides(g, q, k, d_out), *sizes)
+        if tuned is None:
+            shape = (key_dim, value_dim, blocks.width, *config.decays(gpu, q.dtype))
+            _gradients_by_channel(grid, matrices, decayed.decays, *inputs, *shape, **options)
+        else:
+            tuned(grid, *inputs, normalize)
+            normalize = 0
 
-    if call.normalize or heads != v_heads:
+    if normalize or heads != v_heads:
         count, width = batch * length * heads, triton.next_power_of_2(key_dim)
         per_block = min(64, 2048 // width)
         for x, part, d_x in zip((q, k), parts, grads[:2], strict=True):
             _finish(
                 (triton.cdiv(count, per_block), 1, 1),
-                *(x, part, d_x, *forward.row_strides(x), count, length, heads, group, int(call.normalize)),
+                *(x, part, d_x, *forward.row_strides(x), count, length, heads, group, normalize),
                 *(key_dim, width, per_block),
             )
     if call.cu_seqlens is not None:

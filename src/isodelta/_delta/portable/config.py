@@ -39,7 +39,7 @@ def prepare(gpu: Gpu, dtype: torch.dtype) -> dict[str, int]:
 
 
 def prepare_by_channel(gpu: Gpu, dtype: torch.dtype) -> tuple[Blocks, dict[str, int]]:
-    return Blocks(32 if dtype == torch.float32 else 64, 4, 1), {"num_stages": 1}
+    return Blocks(32, 4, 1), prepare(gpu, dtype)
 
 
 @functools.cache
@@ -65,10 +65,14 @@ def chain(gpu: Gpu, dtype: torch.dtype, key_dim: int, value_dim: int, per_channe
     return blocks
 
 
-def gradients(gpu: Gpu, dtype: torch.dtype, per_channel: bool) -> Blocks:
-    """Key channels come in blocks of the same width."""
+def gradients(gpu: Gpu, dtype: torch.dtype, key_dim: int, value_dim: int, per_channel: bool) -> Blocks:
+    """Key channels come in blocks of the same width. Where one block is all, two small ones on an SM are faster."""
     if dtype == torch.float32:
         return Blocks(32, 4, 1)
-    if per_channel:
-        return Blocks(64, 4, 1)
-    return Blocks(64, 8 if gpu.generation else 4, 3 if gpu.generation == 9 else 1)
+    if per_channel or gpu.generation is None or max(key_dim, value_dim) <= 64:
+        return Blocks(64, 4, 2 if gpu.generation == 9 else 1)
+    return Blocks(64, 8, 3 if gpu.generation == 9 else 1)
+
+
+def decays(gpu, dtype):
+    return 32, 1

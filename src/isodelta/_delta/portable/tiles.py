@@ -42,7 +42,7 @@ def add_transposed(x: tl.tensor, rows: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def diagonal(x: tl.tensor) -> tl.tensor:
-    i = tl.arange(0, TILE)
+    i = tl.arange(0, x.shape[0])
     return tl.sum(tl.where(i[:, None] == i[None, :], x, 0.0), 1)
 
 
@@ -78,6 +78,14 @@ def load_rows(x: tl.tensor, stride: int, tokens: tl.tensor, channel: tl.tensor, 
     """[TILE, channels], with zeros past `tokens` and WIDTH."""
     token, channel = tl.arange(0, TILE)[:, None], channel[None, :]
     return tl.load(x + (aligned(token * stride, WIDTH) + channel), (token < tokens) & (channel < WIDTH), 0.0)
+
+
+@triton.jit
+def settled(x: tl.tensor) -> tl.tensor:
+    """x, computed once. Triton would repeat the work for each layout in which x is used."""
+    if tl.target_info.is_cuda():
+        x = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], x.dtype, False, 32 // x.dtype.primitive_bitwidth)
+    return x
 
 
 @triton.jit
@@ -118,10 +126,11 @@ def store_pair(at: tl.tensor, first: tl.tensor, second: tl.tensor, live: tl.tens
 
 
 @triton.jit
-def _triangle(x: tl.tensor, tokens: tl.tensor, SECOND: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def triangle(
+    x: tl.tensor, tokens: tl.tensor, i: tl.tensor, j: tl.tensor, SECOND: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
     """Pointers and mask of one of two packed [TILE, TILE] matrices. Their rows alternate, each cut after its last
     16 x 16 block that is not zero, so the first n rows of both take at most n * TRIANGLE elements."""
-    i, j = tl.arange(0, TILE)[:, None], tl.arange(0, TILE)[None, :]
     block = i // 16
     begins = (block + 1) * (block * 16 + i % 16 * 2 + SECOND) * 16
     return x + (begins + j), (i < tokens) & (j // 16 <= block)
@@ -129,11 +138,11 @@ def _triangle(x: tl.tensor, tokens: tl.tensor, SECOND: tl.constexpr) -> tuple[tl
 
 @triton.jit
 def load_triangle(x: tl.tensor, tokens: tl.tensor, SECOND: tl.constexpr) -> tl.tensor:
-    pointers, mask = _triangle(x, tokens, SECOND)
+    pointers, mask = triangle(x, tokens, tl.arange(0, TILE)[:, None], tl.arange(0, TILE)[None, :], SECOND)
     return tl.load(pointers, mask, 0.0)
 
 
 @triton.jit
 def store_triangle(x: tl.tensor, tokens: tl.tensor, SECOND: tl.constexpr, matrix: tl.tensor) -> None:
-    pointers, mask = _triangle(x, tokens, SECOND)
+    pointers, mask = triangle(x, tokens, tl.arange(0, TILE)[:, None], tl.arange(0, TILE)[None, :], SECOND)
     tl.store(pointers, matrix.to(x.dtype.element_ty), mask)

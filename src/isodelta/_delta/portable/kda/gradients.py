@@ -14,6 +14,35 @@ from isodelta._delta.portable.tiles import TILE, product
 
 
 @triton.jit
+def _through_states(
+    d_out: tl.tensor,
+    out_stride: int,
+    u: tl.tensor,
+    z: tl.tensor,
+    stride: int,
+    kept: tl.tensor,
+    d_kept: tl.tensor,
+    tokens: tl.tensor,
+    key: tl.tensor,
+    K: tl.constexpr,
+    V: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """For some key channels: dO S, Z S, U dS, and the sums of S * dS."""
+    BLOCK: tl.constexpr = key.shape[0]
+    os, zs = tl.zeros([TILE, BLOCK], tl.float32), tl.zeros([TILE, BLOCK], tl.float32)
+    us, both = os, tl.zeros([BLOCK, BLOCK], tl.float32)
+    for first in range(0, V, BLOCK):
+        value = first + tl.arange(0, BLOCK)
+        at, inside = value[:, None] * K + key[None, :], (value[:, None] < V) & (key[None, :] < K)
+        state, d_state = tl.load(kept + at, inside, 0.0), tl.load(d_kept + at, inside, 0.0)
+        os = product(tiles.load_rows(d_out, out_stride, tokens, value, V), state, os)
+        zs = product(tiles.load_rows(z, stride, tokens, value, V), state, zs)
+        us = product(tiles.load_rows(u, stride, tokens, value, V), d_state, us)
+        both = product(tl.trans(state), d_state, both)
+    return os, zs, us, tiles.diagonal(both)
+
+
+@triton.jit
 def _add_level(
     totals: tl.tuple,
     q: tl.tensor,
@@ -21,25 +50,39 @@ def _add_level(
     g: tl.tensor,
     by_scores: tl.tensor,
     by_overlaps: tl.tensor,
-    level: tl.tensor,
-    IN_BLOCKS: tl.constexpr,
+    ones: tl.tensor,
+    level: int,
+    dtype: tl.constexpr,
 ) -> tl.tuple:
-    """`totals` are dq, dk and dg. The two matrices hold their lower triangle on both sides."""
+    """`totals` are dq, dk and dg. The matrices are symmetric, so one product serves the tokens on both sides of a cut."""
     d_q, d_k, d_g = totals
-    i, j = levels.pairs(IN_BLOCKS)
-    own, span = levels.parted(i, j, level), levels.span(i, j, level)
-    weight = tl.exp2(levels.logarithms(span, g))
-    queries, keys = q * weight, k * weight
-    d_queries = levels.apply(tl.where(own & (i > j), by_scores, 0.0), keys.to(k.dtype), None)
-    d_keys = levels.apply(tl.where(own, by_overlaps, 0.0), keys.to(k.dtype), None)
-    d_keys = levels.apply(tl.where(own & (i < j), by_scores, 0.0), queries.to(q.dtype), d_keys)
-    d_logs = tl.fma(queries, d_queries, keys * d_keys).to(q.dtype)
-    d_g = levels.apply(tl.where(levels.span(j, i, level), 1.0, 0.0), d_logs, d_g)
-    return tl.fma(d_queries, weight, d_q), tl.fma(d_keys, weight, d_k), d_g
+    i, j = levels.pairs(len(ones.shape) == 3)
+    weight = levels.weights(tl.where(levels.span(i, j, level), ones, 0.0), g)
+    spanned = tl.where(levels.span(j, i, level), ones, 0.0)
+    late = (tl.arange(0, TILE)[:, None] >> level) & 1 == 1
+    mixed, keys = tl.where(late, q, k) * weight, k * weight
+    i, j = levels.pairs(len(by_scores.shape) == 3)
+    own = levels.parted(i, j, level)
+    d_mixed = levels.apply(tl.where(own, by_scores, 0.0), mixed.to(dtype), None)
+    d_keys = levels.apply(tl.where(own, by_overlaps, 0.0), keys.to(dtype), None)
+    d_g = levels.apply(spanned, tl.fma(mixed, d_mixed, keys * d_keys).to(dtype), d_g)
+    d_k = tl.fma(d_keys, weight, d_k)
+    return tl.where(late, tl.fma(d_mixed, weight, d_q), d_q), tl.where(late, d_k, tl.fma(d_mixed, weight, d_k)), d_g
 
 
-@triton.jit(do_not_specialize=range(16, 37))
+@triton.jit
+def _load_near(matrices: tl.tensor, tokens: tl.tensor, SECOND: tl.constexpr) -> tl.tensor:
+    """The diagonal blocks of a triangle plus its transpose. Products leave them in the layout that uses them."""
+    i, j = levels.pairs(True)
+    lower = tl.load(*tiles.triangle(matrices, tokens, i, j, SECOND), 0.0)
+    identity = tl.where(i == j, 1.0, 0.0)
+    return product(identity, lower, product(identity, levels.transposed(lower), None))
+
+
+@triton.jit(do_not_specialize=range(17, 38))
 def gradients(
+    matrices: tl.tensor,
+    decays: tl.tensor,
     q: tl.tensor,
     k: tl.tensor,
     d_out: tl.tensor,
@@ -54,7 +97,6 @@ def gradients(
     d_k: tl.tensor,
     d_g: tl.tensor,
     d_beta: tl.tensor,
-    decays: tl.tensor,
     g: tl.tensor,
     dt_bias: tl.tensor | None,
     a_log: tl.tensor | None,
@@ -80,6 +122,8 @@ def gradients(
     K: tl.constexpr,
     V: tl.constexpr,
     BLOCK: tl.constexpr,
+    WIDTH: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
     """Turns `z` into dv. `d_q` and `d_k` have a row for each value head."""
     head = tl.program_id(0) % v_heads
@@ -101,60 +145,54 @@ def gradients(
         a_log = tl.load(a_log + head * a_log_head)
     if dt_bias is not None:
         dt_bias += head * dt_bias_head
-    prepared = (head * scratch_rows + row * length + start) * tiles.SCALES
-    strength, k_kept = tiles.load_pair(scales + prepared + tiles.OTHER_SCALES, tokens)
-    q_factor, k_unit = tiles.load_pair(extras + prepared, tokens)
+    d_q, d_k, d_g, decays = d_q + place * K, d_k + place * K, d_g + place * K, decays + entry * K
+    prepared = head * scratch_rows + row * length + start
+    matrices += prepared * tiles.TRIANGLE
+    strength, k_kept = tiles.load_pair(scales + prepared * tiles.SCALES + tiles.OTHER_SCALES, tokens)
+    q_factor, k_unit = tiles.load_pair(extras + prepared * tiles.SCALES, tokens)
     push = strength * k_unit
     pull = -push * k_kept
 
-    # Between the tile's own tokens.
-    oy, zy, yo, yz = shared.pairings(d_out, out_token, y, z, value_step, tokens, V, BLOCK)
+    # Between the tile's own tokens, and through the states, still without any decay. These wait in memory.
+    oy, zy, _, _ = shared.pairings(d_out, out_token, y, z, value_step, tokens, V, BLOCK)
     tl.store(d_beta + place + token * v_heads, tiles.diagonal(zy) * k_kept, token < tokens)
-    own = tiles.diagonal(oy) * q_factor * push
-    by_scores = tl.where(i > j, oy * q_factor[:, None] * push[None, :], yo * push[:, None] * q_factor[None, :])
-    by_overlaps = tl.where(i > j, zy * pull[:, None] * push[None, :], yz * push[:, None] * pull[None, :])
-    near_scores, near_overlaps = (
-        levels.diagonal_blocks(by_scores).to(dtype),
-        levels.diagonal_blocks(by_overlaps).to(dtype),
-    )
-    by_scores, by_overlaps = by_scores.to(dtype), by_overlaps.to(dtype)
-
-    for first_key in tl.range(0, K, BLOCK, disable_licm=True):
+    tiles.store_triangle(matrices, tokens, 0, tl.where(i >= j, oy * q_factor[:, None] * push[None, :], 0.0))
+    tiles.store_triangle(matrices, tokens, 1, tl.where(i > j, zy * pull[:, None] * push[None, :], 0.0))
+    for first_key in range(0, K, BLOCK):
         key = first_key + tl.arange(0, BLOCK)
-
-        # Through the states.
-        os, zs = tl.zeros([TILE, BLOCK], tl.float32), tl.zeros([TILE, BLOCK], tl.float32)
-        ys, through = os, tl.zeros([BLOCK], tl.float32)
-        for first in range(0, V, BLOCK):
-            value = first + tl.arange(0, BLOCK)
-            at, inside = value[:, None] * K + key[None, :], (value[:, None] < V) & (key[None, :] < K)
-            state, d_state = tl.load(kept + at, inside, 0.0), tl.load(d_kept + at, inside, 0.0)
-            os = product(tiles.load_rows(d_out, out_token, tokens, value, V), state, os)
-            zs = product(tiles.load_rows(z, value_step, tokens, value, V), state, zs)
-            ys = product(tiles.load_rows(y, value_step, tokens, value, V), d_state, ys)
-            through += tl.sum(state.to(tl.float32) * d_state, 0)
-        logs = levels.load_gates(g, g_token, tokens, key, a_log, dt_bias, lower_bound, operand, K)
-        queries, keys = tiles.load_rows(q, q_token, tokens, key, K), tiles.load_rows(k, k_token, tokens, key, K)
-        through *= tl.load(decays + entry * K + key, key < K, 0.0)
-        decay = tl.exp2(levels.logarithms(j <= i, logs))
-        os, zs = os * decay * q_factor[:, None], zs * decay * pull[:, None]
-        d_gates = tl.broadcast_to(through[None, :], [TILE, BLOCK])
-        d_gates = product(tl.where(i <= j, 1.0, 0.0), tl.fma(os, queries, zs * keys).to(dtype), d_gates)
-        ys *= tl.exp2(levels.logarithms(j > i, logs)) * push[:, None]
-        d_gates = product(tl.where(i > j, 1.0, 0.0), (ys * keys).to(dtype), d_gates)
-        totals = (tl.fma(own[:, None], keys, os), tl.fma(own[:, None], queries, zs + ys), d_gates)
-
-        # The levels.
-        for level in range(levels.BLOCK_LEVELS, levels.LEVELS):
-            totals = _add_level(totals, queries, keys, logs, by_scores, by_overlaps, level, False)
-        for level in range(levels.BLOCK_LEVELS):
-            totals = _add_level(totals, queries, keys, logs, near_scores, near_overlaps, level, True)
-        tiles.store_rows(d_q + place * K, key_step, tokens, key, totals[0], K)
-        tiles.store_rows(d_k + place * K, key_step, tokens, key, totals[1], K)
-        tiles.store_rows(d_g + place * K, key_step, tokens, key, totals[2], K)
-
-    tl.debug_barrier()  # all have read Z
+        os, zs, ys, both = _through_states(d_out, out_token, y, z, value_step, kept, d_kept, tokens, key, K, V)
+        tiles.store_rows(d_q, key_step, tokens, key, os * q_factor[:, None], K)
+        tiles.store_rows(d_k, key_step, tokens, key, zs * pull[:, None], K)
+        tiles.store_rows(d_g, key_step, tokens, key, ys * push[:, None], K)
+        tl.store(decays + key, both * tl.load(decays + key, key < K), key < K)
+    tl.debug_barrier()  # all have read Z, and threads now read what others stored
     for first in range(0, V, BLOCK):
         value = first + tl.arange(0, BLOCK)
         solved = tiles.load_rows(z, value_step, tokens, value, V)
         tiles.store_rows(z, value_step, tokens, value, solved * strength[:, None], V)
+
+    # The decays.
+    far_scores, far_overlaps = tiles.load_triangle(matrices, tokens, 0), tiles.load_triangle(matrices, tokens, 1)
+    far_scores, far_overlaps = far_scores + tl.trans(far_scores), far_overlaps + tl.trans(far_overlaps)
+    near_scores, near_overlaps = _load_near(matrices, tokens, 0), _load_near(matrices, tokens, 1)
+    far_ones, near_ones = tl.full([TILE, TILE], 1.0, tl.float32), tl.fma(near_scores, 0.0, 1.0)
+    own = tl.load(*tiles.triangle(matrices, tokens, i, i, 0), 0.0).to(tl.float32)
+    for first_key in tl.range(0, K, WIDTH, num_stages=STAGES, disable_licm=dtype == tl.float32):  # to fit in memory
+        key = first_key + tl.arange(0, WIDTH)
+        logs = levels.load_gates(g, g_token, tokens, key, a_log, dt_bias, lower_bound, operand, K)
+        queries, keys = levels.load_rows(q, q_token, tokens, key, K), levels.load_rows(k, k_token, tokens, key, K)
+        decay = levels.weights(j <= i, logs)
+        os = levels.load_rows(d_q, key_step, tokens, key, K) * decay
+        zs = levels.load_rows(d_k, key_step, tokens, key, K) * decay
+        ys = levels.load_rows(d_g, key_step, tokens, key, K) * levels.weights(j > i, logs)
+        d_gates = tl.broadcast_to(tl.load(decays + key, key < K, 0.0)[None, :], [TILE, WIDTH])
+        d_gates = product((i <= j).to(dtype), tl.fma(os, queries, zs * keys).to(dtype), d_gates)
+        d_gates = product((i > j).to(dtype), (ys * keys).to(dtype), d_gates)
+        totals = (tl.fma(own, keys, os), tl.fma(own, queries, zs + ys), d_gates)
+        totals = _add_level(totals, queries, keys, logs, far_scores, far_overlaps, far_ones, 5, dtype)
+        totals = _add_level(totals, queries, keys, logs, far_scores, far_overlaps, near_ones, 4, dtype)
+        for level in range(levels.BLOCK_LEVELS):
+            totals = _add_level(totals, queries, keys, logs, near_scores, near_overlaps, near_ones, level, dtype)
+        tiles.store_rows(d_q, key_step, tokens, key, totals[0], K)
+        tiles.store_rows(d_k, key_step, tokens, key, totals[1], K)
+        tiles.store_rows(d_g, key_step, tokens, key, totals[2], K)

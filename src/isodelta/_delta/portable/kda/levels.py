@@ -49,6 +49,19 @@ def span(i: tl.tensor, t: tl.tensor, level: int) -> tl.tensor:
 
 
 @triton.jit
+def load_rows(x: tl.tensor, stride: int, tokens: tl.tensor, key: tl.tensor, K: tl.constexpr) -> tl.tensor:
+    """In fp32. A product with the identity leaves 16-bit rows in the layout of other products, at the least cost."""
+    if x.dtype.element_ty == tl.float32:
+        rows = tiles.load_rows(x, stride, tokens, key, K)
+    else:
+        i, j = pairs(True)
+        key = key[None, None, :]
+        rows = tl.load(x + (tiles.aligned(i * stride, K) + key), (i < tokens) & (key < K), 0.0)
+        rows = whole(product(tl.where(i == j, 1.0, 0.0), rows, None))
+    return rows
+
+
+@triton.jit
 def load_gates(
     g: tl.tensor,
     stride: int,
@@ -60,7 +73,7 @@ def load_gates(
     operand: tl.constexpr,
     K: tl.constexpr,
 ) -> tl.tensor:
-    """The operand for `logarithms`. `a_log` is the head's value, and `dt_bias` points to its row.
+    """The operand for `weights`. `a_log` is the head's value, and `dt_bias` points to its row.
 
     In fp16 a gate is off by 2^-11 of itself at most. That moves a decay exp(-x) by 2^-11 x exp(-x), under 2^-12.
     """
@@ -69,7 +82,7 @@ def load_gates(
     g = gates.log_decay(tiles.load_rows(g, stride, tokens, key, K), a_log, dt_bias, lower_bound, False)
     if a_log is not None:
         g = tl.where(tl.arange(0, TILE)[:, None] < tokens, g, 0.0)
-    return (g * (rounding.LOG2E * GAIN)).to(operand)
+    return tiles.settled((g * (rounding.LOG2E * GAIN)).to(operand))
 
 
 @triton.jit
@@ -83,22 +96,20 @@ def apply(matrix: tl.tensor, rows: tl.tensor, into: tl.tensor | None) -> tl.tens
 
 
 @triton.jit
-def logarithms(spans: tl.tensor, g: tl.tensor) -> tl.tensor:
-    """Each token's sum of the gates in its span, in base 2."""
-    return apply(tl.where(spans, 1 / GAIN, 0.0), g, None)
+def weights(spans: tl.tensor, g: tl.tensor) -> tl.tensor:
+    """Each token's decay over its span. `spans` holds ones and zeros."""
+    return tl.exp2(apply(spans * (1 / GAIN), g, None))
 
 
 @triton.jit
 def gram(a: tl.tensor, b: tl.tensor, into: tl.tensor | None, IN_BLOCKS: tl.constexpr) -> tl.tensor:
     """into + a b^T, or only its diagonal blocks."""
-    return product(blocks(a), tl.trans(blocks(b), 0, 2, 1), into) if IN_BLOCKS else product(a, tl.trans(b), into)
+    return product(blocks(a), transposed(blocks(b)), into) if IN_BLOCKS else product(a, tl.trans(b), into)
 
 
 @triton.jit
-def diagonal_blocks(matrix: tl.tensor) -> tl.tensor:
-    i, j = pairs(False)
-    alone = tl.where(i // BLOCK == j // BLOCK, matrix, 0.0)
-    return blocks(tl.sum(tl.reshape(alone, [TILE, TILE // BLOCK, BLOCK]), 1))
+def transposed(matrix: tl.tensor) -> tl.tensor:
+    return tl.trans(matrix) if len(matrix.shape) == 2 else tl.trans(matrix, 0, 2, 1)
 
 
 @triton.jit

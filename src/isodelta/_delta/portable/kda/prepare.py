@@ -32,17 +32,14 @@ def _squares(x: tl.tensor, stride: int, tokens: tl.tensor, K: tl.constexpr) -> t
 
 
 @triton.jit
-def _add_level(
-    scores: tl.tensor, overlaps: tl.tensor, q: tl.tensor, k: tl.tensor, g: tl.tensor, LEVEL: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    IN_BLOCKS: tl.constexpr = LEVEL < levels.BLOCK_LEVELS
+def _add_level(pairs: tl.tensor, q: tl.tensor, k: tl.tensor, g: tl.tensor, LEVEL: tl.constexpr) -> tl.tensor:
+    """`pairs` holds P up to its diagonal and A^T above it, so one product serves both."""
     i, j = levels.pairs(LEVEL <= levels.BLOCK_LEVELS)  # a span is half as long as the pairs that its level parts
-    weight = tl.exp2(levels.logarithms(levels.span(i, j, LEVEL), g)).to(k.dtype)
-    q, k = q * weight, k * weight
-    i, j = levels.pairs(IN_BLOCKS)
-    own = levels.parted(i, j, LEVEL)
-    scores = tl.where(own, levels.gram(q, k, scores, IN_BLOCKS), scores)
-    return scores, tl.where(own, levels.gram(k, k, overlaps, IN_BLOCKS), overlaps)
+    weight = levels.weights(levels.span(i, j, LEVEL), g).to(k.dtype)
+    late = ((tl.arange(0, TILE)[:, None] >> LEVEL) & 1).to(k.dtype)
+    i, j = levels.pairs(LEVEL < levels.BLOCK_LEVELS)
+    total = levels.gram(tl.fma(q, late, k * (1 - late)) * weight, k * weight, pairs, LEVEL < levels.BLOCK_LEVELS)
+    return tl.where(levels.parted(i, j, LEVEL), total, pairs)
 
 
 @triton.jit(do_not_specialize=range(11, 37))
@@ -121,36 +118,36 @@ def prepare(
     query_scale = q_rest if dtype == tl.float16 else q_rest * output_scale
 
     # The levels.
-    scores, overlaps = tl.zeros([TILE, TILE], tl.float32), tl.zeros([TILE, TILE], tl.float32)
-    near_scores = tl.zeros([TILE // levels.BLOCK, levels.BLOCK, levels.BLOCK], tl.float32)
-    near_overlaps = near_scores
+    far = tl.zeros([TILE, TILE], tl.float32)
+    near = tl.zeros([TILE // levels.BLOCK, levels.BLOCK, levels.BLOCK], tl.float32)
     for first_key in tl.range(0, K, WIDTH, num_stages=STAGES):
         key = first_key + tl.arange(0, WIDTH)
         logs = levels.load_gates(g, g_token, tokens, key, a_log, dt_bias, lower_bound, operand, K)
-        q_part = (tiles.load_rows(q, q_token, tokens, key, K) * q_power[:, None]).to(operand)
-        k_part = (tiles.load_rows(k, k_token, tokens, key, K) * k_power[:, None]).to(operand)
+        q_rows = levels.load_rows(q, q_token, tokens, key, K) * q_power[:, None]
+        k_rows = levels.load_rows(k, k_token, tokens, key, K) * k_power[:, None]
+        q_part, k_part = q_rows.to(operand), k_rows.to(operand)
         i, j = levels.pairs(True)
-        near_scores = tl.where(i == j, levels.gram(q_part, k_part, near_scores, True), near_scores)
+        near = tl.where(i == j, levels.gram(q_part, k_part, near, True), near)
         for level in tl.static_range(levels.BLOCK_LEVELS):
-            near_scores, near_overlaps = _add_level(near_scores, near_overlaps, q_part, k_part, logs, level)
+            near = _add_level(near, q_part, k_part, logs, level)
         for level in tl.static_range(levels.BLOCK_LEVELS, levels.LEVELS):
-            scores, overlaps = _add_level(scores, overlaps, q_part, k_part, logs, level)
+            far = _add_level(far, q_part, k_part, logs, level)
 
         i, j = levels.pairs(False)
-        total = levels.logarithms(j <= i, logs)
-        tl.store(decays + (entry * v_heads + head) * K + key, tl.exp2(tl.min(total, 0)), key < K)
-        decay = tl.exp2(total)
-        tiles.store_rows(queries, dense, tokens, key, q_part * decay * query_scale[:, None], K)
-        tiles.store_rows(readers, dense, tokens, key, k_part * decay * -(k_rest * k_kept)[:, None], K)
-        decay = tl.exp2(levels.logarithms(j > i, logs))
-        tiles.store_rows(unsolved, dense, tokens, key, k_part * decay * k_rest[:, None], K)
+        decay = levels.weights(j <= i, logs)
+        last = tl.broadcast_to(decays + (entry * v_heads + head) * K + key[None, :], decay.shape)
+        tl.store(last, decay, (i == TILE - 1) & (key[None, :] < K))
+        tiles.store_rows(queries, dense, tokens, key, q_rows * decay * query_scale[:, None], K)
+        tiles.store_rows(readers, dense, tokens, key, k_rows * decay * -(k_rest * k_kept)[:, None], K)
+        decay = levels.weights(j > i, logs)
+        tiles.store_rows(unsolved, dense, tokens, key, k_rows * decay * k_rest[:, None], K)
 
     # The solve.
     strength = tl.where(live, gates.strength(beta, beta_scale), 0.0) * k_kept
     i, j = levels.pairs(False)
-    scores = tl.where(i >= j, levels.with_blocks(scores, near_scores), 0.0) * k_rest[None, :] * q_rest[:, None]
-    scores = scores.to(operand)
-    overlaps = tl.where(i > j, levels.with_blocks(overlaps, near_overlaps), 0.0) * k_rest[None, :] * k_rest[:, None]
+    pairs = levels.with_blocks(far, near) * k_rest[None, :]
+    scores = tl.where(i >= j, pairs * q_rest[:, None], 0.0).to(operand)
+    overlaps = tl.trans(tl.where(i < j, pairs * k_rest[:, None], 0.0))
     inverse = shared.invert(overlaps * -(strength * k_kept)[:, None], operand).to(operand)
     readout = product(scores, inverse, None)
 
@@ -170,8 +167,8 @@ def prepare(
     tiles.store_triangle(matrices, tokens, 1, readout)
 
     tl.debug_barrier()  # threads now read what others stored
-    for first_key in range(0, K, WIDTH):
-        key = first_key + tl.arange(0, WIDTH)
+    for first_key in range(0, K, tiles.PART):
+        key = first_key + tl.arange(0, tiles.PART)
         solved = product(tl.trans(tiles.load_rows(unsolved, dense, tokens, key, K)), inverse, None)
         if extras is None:
             solved *= strength[None, :]
