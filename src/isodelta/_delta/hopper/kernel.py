@@ -22,6 +22,7 @@ from isodelta._delta.hopper.kda import blocks as kda
 from isodelta._delta.hopper.kda.prepare import WRITES
 from isodelta._delta.hopper.schedule import (
     Batch,
+    Piece,
     Stretch,
     count_used,
     each_tile,
@@ -29,7 +30,7 @@ from isodelta._delta.hopper.schedule import (
     measure_line,
     next_piece,
 )
-from isodelta._delta.hopper.states import States, cached_tokens, load_state, store_cached, store_checkpoint, store_state
+from isodelta._delta.hopper.states import States, load_state, store_cached, store_checkpoint, store_state
 from isodelta._delta.hopper.step import spans
 
 
@@ -67,31 +68,54 @@ def _load_ahead(t: gl.tensor, half: gl.tensor, dtype: gl.constexpr, BLOCKS: gl.c
 
 
 @gluon.jit
+def _run_tiles(
+    state: gl.tensor,
+    first: gl.tensor,
+    end: gl.tensor,
+    states: States,
+    piece: Piece,
+    half: gl.tensor,
+    dtype: gl.constexpr,
+    BLOCKS: gl.constexpr,
+) -> gl.tensor:
+    if first < end:
+        if BLOCKS != 1:
+            ahead = _load_ahead(first, half, dtype, BLOCKS)
+        for t in range(first, end):
+            store_checkpoint(states, piece, half, piece.start + 64 * (t - first), state)
+            tile = _inputs(t, half, BLOCKS)
+            if BLOCKS == 1:
+                s = narrow(state, dtype)
+                buffers.wait(READY, t, BLOCKS)
+                state = chain.lean_step(state, s, tile)
+            else:
+                state = chain.start_fast_step(state, ahead, tile, dtype)
+                ahead = _load_ahead(gl.minimum(t + 1, end - 1), half, dtype, BLOCKS)
+                state = mma.finish(state, 0)
+            buffers.release(t, BLOCKS)
+    return state
+
+
+@gluon.jit
 def _run_chain(stretch: Stretch, states: States, half: gl.tensor, dtype: gl.constexpr, BLOCKS: gl.constexpr) -> None:
     end, cursor = 0, stretch.cursor
     while cursor[2] > stretch.low:
         piece, cursor = next_piece(stretch, cursor)
         first, end = ptx.uniform(end), ptx.uniform(end + ((piece.end - piece.start + 63) >> 6))
-        state, cached = load_state(states, stretch, piece, half), cached_tokens(stretch, piece)
-        if first < end:
-            if BLOCKS != 1:
-                ahead = _load_ahead(first, half, dtype, BLOCKS)
-            for t in range(first, end):
-                store_checkpoint(states, piece, half, piece.start + 64 * (t - first), state)
-                store_cached(states, stretch, piece, half, piece.start + 64 * (t - first), state, cached)
-                tile = _inputs(t, half, BLOCKS)
-                if BLOCKS == 1:
-                    s = narrow(state, dtype)
-                    buffers.wait(READY, t, BLOCKS)
-                    state = chain.lean_step(state, s, tile)
-                else:
-                    state = chain.start_fast_step(state, ahead, tile, dtype)
-                    ahead = _load_ahead(gl.minimum(t + 1, end - 1), half, dtype, BLOCKS)
-                    state = mma.finish(state, 0)
-                buffers.release(t, BLOCKS)
+        state = load_state(states, stretch, piece, half)
+        if states.cache is None:
+            state = _run_tiles(state, first, end, states, piece, half, dtype, BLOCKS)
+        else:  # the stores would take registers from the loop over tiles
+            t = first
+            for column in range(spans.SNAPSHOT, spans.WIDTH, 2):
+                leg = spans.field(stretch.batch.spans, piece.sequence + 1, column)
+                token, slot = gl.load(leg), gl.load(leg + 1)
+                stop = ptx.uniform(gl.maximum(first + ((gl.minimum(token, piece.end) - piece.start + 63) >> 6), t))
+                state, t = _run_tiles(state, t, stop, states, piece, half, dtype, BLOCKS), stop
+                if ptx.uniform(((token > piece.start) & (token <= piece.end) & (slot >= 0)).to(gl.int32)) != 0:
+                    store_cached(states, slot, piece, half, state)
         if ((piece.end - piece.start) & 63 == 0) & (not piece.pauses):
             store_checkpoint(states, piece, half, piece.end, state)
-            store_cached(states, stretch, piece, half, piece.end, state, cached)
         store_state(states, stretch, piece, half, state)
 
 
@@ -200,7 +224,7 @@ def gated_delta_forward(
     dtype: gl.constexpr = out.pointer.dtype.element_ty
     warp = enter(turn, "gated_delta_forward", 4, BLOCKS)
     if batch.spans is not None and batch.offsets is not None:  # only the device knows how many there are
-        batch = Batch(gl.load(spans.field(batch.spans, 0, spans.FIRST)), *batch[1:])
+        batch = Batch(spans.count(batch.spans), *batch[1:])
     elif batch.initial_slots is not None and batch.offsets is not None:
         batch = Batch(count_used(batch), *batch[1:])
     sound, longest, length = measure_line(batch)

@@ -83,11 +83,6 @@ def _handover(states: States, team: gl.tensor, half: gl.tensor) -> gl.tuple:
 
 
 @gluon.jit
-def _in_cache(states: States, slot: gl.tensor, piece: Piece) -> stored.Place:
-    return stored.in_slot(stored.home(states.cache, slot, piece.head).state)
-
-
-@gluon.jit
 def load_state(states: States, stretch: Stretch, piece: Piece, half: gl.tensor) -> gl.tensor:
     state = gl.zeros([64, 128], gl.float32, BLOCK) + gl.where(piece.status == FAULTY, float("nan"), 0.0)
     if piece.resumes:
@@ -100,7 +95,8 @@ def load_state(states: States, stretch: Stretch, piece: Piece, half: gl.tensor) 
     elif states.cache is not None:
         slot = gl.load(spans.field(stretch.batch.spans, piece.sequence + 1, spans.SLOT))
         if slot >= 0:
-            state = stored.load(_in_cache(states, slot, piece), half, states.cache.pointer.dtype.element_ty)
+            home = stored.home(states.cache, slot, piece.head)
+            state = stored.load(home.state, half, states.cache.pointer.dtype.element_ty)
     elif states.initial is not None:
         if piece.status == LIVE:
             slots = stretch.batch.initial_slots
@@ -128,25 +124,8 @@ def store_state(states: States, stretch: Stretch, piece: Piece, half: gl.tensor,
 
 
 @gluon.jit
-def cached_tokens(stretch: Stretch, piece: Piece) -> gl.tuple:
-    """Those before which the state goes to the cache."""
-    if stretch.batch.spans is None:
-        return (0,)
-    else:
-        table, row = stretch.batch.spans, piece.sequence + 1
-        fold, snapshot = gl.load(spans.field(table, row, spans.FOLD)), gl.load(spans.field(table, row, spans.SNAPSHOT))
-        return ptx.uniform(fold), ptx.uniform(snapshot)
-
-
-@gluon.jit
-def store_cached(
-    states: States, stretch: Stretch, piece: Piece, half: gl.tensor, token: gl.tensor, state: gl.tensor, at: gl.tuple
-) -> None:
-    """`at` is what `cached_tokens` gave."""
-    if states.cache is not None:
-        for column in range(spans.SLOT + 2 * (token != at[0]), spans.TARGET + (token == at[1]), 2):
-            slot = gl.load(spans.field(stretch.batch.spans, piece.sequence + 1, column))
-            stored.store(_in_cache(states, slot, piece), half, state, states.cache.pointer.dtype.element_ty)
+def store_cached(states: States, slot: gl.tensor, piece: Piece, half: gl.tensor, state: gl.tensor) -> None:
+    stored.store(stored.home(states.cache, slot, piece.head).state, half, state, states.cache.pointer.dtype.element_ty)
 
 
 @gluon.jit

@@ -12,14 +12,13 @@ from isodelta._delta.history import Extend, Geometry, Requests
 from isodelta._delta.hopper import driver, forward
 from isodelta._delta.hopper.driver import Pointer
 from isodelta._delta.hopper.schedule import Indices
-from isodelta._delta.hopper.step import kernel, requests, spans
+from isodelta._delta.hopper.step import kernel, requests, spans, stages
 from isodelta._delta.hopper.step.kernel import gated_delta_step
 from isodelta._delta.hopper.step.prefetch import Lookahead
 from isodelta._delta.hopper.step.stored import Storage
 
 _Arguments = collections.namedtuple("_Arguments", gated_delta_step.arg_names)  # type: ignore[misc]
 
-_FIRST, _AHEAD, _ROWS, _EARLY = 3, 1, 1, 1000  # blocks for each SM
 _NEVER = 2**31 - 1
 _GRID_HEIGHT = 65535
 
@@ -58,7 +57,7 @@ def describe(call: Call, asked: Requests) -> tuple[tuple[Tensor | None, ...], tu
 
 @functools.cache
 def _program(variant: driver.Variant, device: int) -> driver.Program:
-    return driver.Program(variant, device, {1: kernel.SHARED})
+    return driver.Program(variant, device, {1: stages.SHARED})
 
 
 @functools.lru_cache(256)
@@ -66,15 +65,20 @@ def _plan(device: int, *description: Any) -> _Plan:
     step, rest = arguments(*description)
     heads, packed, sequences, tokens = step.batch.bundles, step.batch.offsets is not None, *step.batch[:2]
     multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count
-    first, distance = (-int(-n * multiprocessors // heads) for n in (_FIRST, _AHEAD))
-    step = step._replace(ahead=Lookahead(first, distance, _ROWS, -int(-_EARLY * multiprocessors // heads)))
+    first, distance = -(-kernel.RESIDENT * multiprocessors // heads), -(-multiprocessors // heads)
+    drafting = step.asked.drafts is not None or step.asked.all_drafts > 0
+    last_few = max(sequences - 32, 0) if drafting and sequences > first else _NEVER
+    mean = min(-(-tokens // max(sequences, 1)) if packed else tokens, TILE)
+    step = step._replace(ahead=Lookahead(first, distance, last_few, mean))
     depth = -(-(sequences + packed) // _GRID_HEIGHT)
     grid = heads, -(-(sequences + packed) // depth), depth
     launch = driver.Launch(_program(variant_of(step), device), [(grid, step)])
     if step.long.above == _NEVER:
         return _Plan(launch, None, 0, 0)
     following, scratch = forward.plan_for(rest, device)
-    return _Plan(launch, following, scratch + 2 * spans.WIDTH.value * (rest.batch.sequences + 1), 2 * scratch)
+    return _Plan(
+        launch, following, scratch + 2 * spans.WIDTH.value * max(rest.batch.sequences + 1, spans.FEWEST), 2 * scratch
+    )
 
 
 def variant_of(step: Any) -> driver.Variant:
@@ -91,14 +95,25 @@ def arguments(geometry: Geometry, drafts: int, forms: tuple[Any, ...], *options:
     sizes = (getattr(geometry, name) for name in Storage._fields[5:])
     storage = Storage._make((*place, geometry.stamp + plain.NORMALIZE.value, *sizes))
 
-    # A long sequence commits the rest of its open tile. One can be long only if some other is empty, or the tokens suffice.
+    # A long sequence commits the rest of its open tile. The step kernel takes any length, only more slowly, so the
+    # forward is left out when a sequence could be long only if others were empty.
     batch, above = plain.batch, TILE + geometry.max_drafts
     packed, sequences = batch.offsets is not None, batch.sequences
     if sequences == 0 or batch.tokens - (sequences - 1) * packed <= above:
         above = _NEVER
     long = spans.Spans(Pointer(len(forms) + 1, torch.int32), above)
     asked = requests.Requests(slots, each, drafts, positions, targets)
-    step = requests.Tokens(q, k, v, out), plain.gates, batch, asked, storage, Lookahead(0, 0, 0, 0), long, *plain[-2:]
+    step = (
+        requests.Tokens(q, k, v, out),
+        plain.gates,
+        batch,
+        asked,
+        storage,
+        Lookahead(0, 0, 0, 0),
+        long,
+        plain.scale,
+        plain.NORMALIZE,
+    )
 
     if packed:
         offsets = Indices(long.table, spans.WIDTH.value)

@@ -1,6 +1,6 @@
-"""One warp of a block asks L2 for the slot of a block that starts a little later.
+"""Asking L2 early for what a block will read.
 
-It may rest on values that the previous kernel is still writing. So it trusts none, and leaves none in L1.
+This may rest on values that the previous kernel is still writing. So it trusts none, and leaves none in L1.
 """
 
 from typing import Any, NamedTuple
@@ -15,14 +15,16 @@ from isodelta._delta.hopper.step.stored import CHUNK, ROUNDED, Home, Storage
 
 
 class Lookahead(NamedTuple):
-    first: Any  # so many sequences prefetch for themselves, while the previous kernel ends
-    distance: Any  # in sequences
-    rows: Any
-    early: Any
+    """All but the last count sequences."""
+
+    first: Any  # so many start at once, and prefetch their own rows while the previous kernel ends
+    distance: Any  # the others' rows are prefetched by the block that is so far ahead
+    sorted: Any  # from here on, those that may fold go first
+    tokens: Any  # that a sequence is expected to get
 
 
 @gluon.jit
-def _to_l2(address: gl.tensor, size: gl.tensor) -> None:
+def to_l2(address: gl.tensor, size: gl.tensor) -> None:
     if size > 0:
         ptx._do_once("cp.async.bulk.prefetch.L2.global [$1], $2;", ",l,r", (address, size))
 
@@ -30,30 +32,32 @@ def _to_l2(address: gl.tensor, size: gl.tensor) -> None:
 @gluon.jit
 def prefetch_state(storage: Storage, slot: gl.tensor, home: Home) -> None:
     if requests.exists(storage, slot):
-        _to_l2(home.state, gl.to_tensor(ROUNDED * CHUNK))
+        to_l2(home.state, gl.to_tensor(ROUNDED * CHUNK))
 
 
 @gluon.jit
-def prefetch_rows(asked: Requests, storage: Storage, ahead: Lookahead, sequence: gl.tensor, sequences: gl.tensor) -> None:
+def prefetch_rows(
+    asked: Requests, storage: Storage, ahead: Lookahead, sequence: gl.tensor, sequences: gl.tensor
+) -> None:
     """What this head will read of the sequence's open tile, and the cursor that the next such call will start from."""
     slot = requests.peek_slot(asked, sequence, sequences)
     later = requests.peek_slot(asked, sequence + ahead.distance, sequences)
     if requests.exists(storage, slot):
         home = stored.home(storage, slot, gl.program_id(0))
         length, pending, folded, _ = requests.load_cursor(home.cursor, True)
-        _to_l2(home.gates & -16, 8 * storage.rows + 8 & -16)
+        to_l2(home.gates & -16, 4 * storage.gate_width * storage.rows + 8 & -16)
         cursor = stored.home(storage, later, gl.program_id(0)).cursor
         ptx.do("@$2 prefetch.global.L2 [$1];", ",l,b", (cursor, requests.exists(storage, later)))
 
         first, count = requests.ring_row(folded, storage), gl.maximum(length + pending - folded, 0)
-        count = gl.minimum(count, storage.rows) * ahead.rows
+        count = gl.minimum(count, storage.rows)
         before_end = gl.minimum(count, storage.rows - first)
         for i in gl.static_range(2):
-            _to_l2(home[i] + 256 * first, 256 * before_end)
-            _to_l2(home[i], 256 * (count - before_end))
+            to_l2(home[i] + 256 * first, 256 * before_end)
+            to_l2(home[i], 256 * (count - before_end))
 
 
 @gluon.jit
 def prefetch_rest(state: gl.tensor, storage: Storage) -> None:
     """What a fold needs of the state."""
-    _to_l2(state + ROUNDED * CHUNK, storage.state_bytes - ROUNDED * CHUNK)
+    to_l2(state + ROUNDED * CHUNK, storage.state_bytes - ROUNDED * CHUNK)

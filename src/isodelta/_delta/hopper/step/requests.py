@@ -1,4 +1,4 @@
-"""What a block has to do. One warp works it out and posts it in shared memory. Nothing here affects a bit of the result."""
+"""What a block has to do. Two warps work it out and post it in shared memory. Nothing here affects a result's bits."""
 
 from typing import Any, NamedTuple
 
@@ -62,7 +62,7 @@ JOB_SIZE = 4 * (len(Job._fields) + _NUMBERS.value)
 
 
 @gluon.jit
-def _post(at: gl.tensor, first: gl.constexpr, fields: gl.tuple) -> None:
+def post(at: gl.tensor, first: gl.constexpr, fields: gl.tuple) -> None:
     for i in gl.static_range(len(fields)):
         if first < _NUMBERS:
             ptx.do("st.shared.b64 [$1], $2;", ",r,l", (at + 8 * (first + i), fields[i]))
@@ -159,7 +159,7 @@ def post_tokens(
     for i in gl.static_range(6):
         x = tokens[i] if i < 4 else gates[i - 4]
         addresses += (copies._pointer(x, batch_row, first, key_head(storage, head) if i < 2 else head).to(gl.int64),)
-    _post(at, _NEW, addresses)
+    post(at, _NEW, addresses)
 
 
 @gluon.jit
@@ -172,6 +172,26 @@ def peek_slot(asked: Requests, sequence: gl.tensor, sequences: gl.tensor) -> gl.
 @gluon.jit
 def exists(storage: Storage, slot: gl.tensor) -> gl.tensor:
     return (slot >= 0) & (slot < storage.slot_count)
+
+
+@gluon.jit
+def folds_first(
+    place: gl.tensor, first: gl.tensor, tokens: gl.tensor, batch: Batch, asked: Requests, storage: Storage
+) -> gl.tensor:
+    """The sequence to take at this place, when up to 32 from `first` on are sorted by whether they may fold.
+
+    Such a block takes more than twice as long, and must not start last. Every block has to find the same order, so it
+    rests on the length that the last commit noted, which this kernel leaves alone.
+    """
+    lane = ptx.lane()
+    slot = peek_slot(asked, first + lane, batch.sequences)
+    noted = (home(storage, slot, gl.to_tensor(0)).ticket + 4).to(gl.pointer_type(gl.int32))
+    near = exists(storage, slot) & (gl.load(noted, exists(storage, slot), 0) + tokens & 63 < 2 * tokens)
+    text: gl.constexpr = """{ .reg .b32 near, alike, rank, count; .reg .pred p;
+        vote.sync.ballot.b32 near, $1, -1; popc.b32 count, near; not.b32 alike, near; selp.b32 alike, near, alike, $1;
+        mov.b32 rank, %lanemask_lt; and.b32 alike, alike, rank; popc.b32 rank, alike; @!$1 add.s32 rank, rank, count;
+        setp.eq.s32 p, rank, $2; vote.sync.ballot.b32 rank, p, -1; bfind.u32 $0, rank; }"""
+    return first + gl.inline_asm_elementwise(text, "=r,b,r", [near, place - first], gl.int32, False, 1)
 
 
 @gluon.jit
@@ -198,7 +218,7 @@ def admit(
     if slot != guess[0]:
         own = home(storage, slot, head)
         cursor = load_cursor(own.cursor, exists(storage, slot))
-    _post(at, 0, own[:5] + (copy.state,))
+    post(at, 0, own[:5] + (copy.state,))
     fault, after = cursors.admit(
         cursor, storage.stamp, slot, storage.slot_count, count, drafts, position, target, storage.rows - 64
     )
@@ -212,7 +232,7 @@ def admit(
     # The value heads share the keys. If new ones overwrite old ones, the others may still have to read those.
     crowded, writer = end > storage.rows, gl.where(head == key_head(storage, head) * storage.group, THIS, OTHER)
     writer = gl.where((start > 0) & crowded, LAST, writer)
-    _post(at, _NUMBERS, (ring_row(origin, storage), start, stop, folded, end, writer, snapshot, crowded.to(gl.int32)))
+    post(at, _NUMBERS, (ring_row(origin, storage), start, stop, folded, end, writer, snapshot, crowded.to(gl.int32)))
     ptx.sync_warpgroup()
 
     batch_row, first = _first_token(batch, sequence)
@@ -225,8 +245,9 @@ def admit(
     if (count > long.above) & (head == 0):
         row, earlier = _long_before(long, batch, sequence)
         token = batch_row * batch.tokens + first - start
-        span = earlier + count, token + gl.where(live, stop, start + count), token + start + count, 0
-        span += gl.where(live & (folded > stop), token + folded, -1), gl.where(live, slot, -1)
+        span = earlier + count, token + gl.where(live, stop, start + count)
         span += gl.where(live & (snapshot > stop), token + snapshot, -1), target
+        span += gl.where(live & (folded > stop), token + folded, -1), gl.where(live, slot, -1)
+        span += token + start + count, -1
         for i in gl.static_range(spans.WIDTH):
             gl.store(spans.field(long, row + 1, i), span[i])

@@ -14,9 +14,11 @@ from isodelta._delta.hopper.step import requests
 from isodelta._delta.hopper.step.requests import LAST, THIS, Job, Tokens
 from isodelta._delta.hopper.step.stored import Storage
 
+_KEEP_GATES = gl.constexpr("@$2 st.global.v2.f32 [$1], {$3, $4};")
+
 
 @gluon.jit
-def _wrap(row: gl.tensor, storage: Storage) -> gl.tensor:
+def wrap(row: gl.tensor, storage: Storage) -> gl.tensor:
     """For a row below twice the ring's size."""
     return gl.minimum(row.to(gl.uint32), (row - storage.rows).to(gl.uint32)).to(gl.int32)
 
@@ -28,26 +30,20 @@ def in_tile(row: gl.tensor, piece: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _in_ring(job: Job, storage: Storage, position: gl.tensor) -> gl.tensor:
+def in_ring(job: Job, storage: Storage, position: gl.tensor) -> gl.tensor:
     """Where this thread's 16 bytes of a row lie, for a position within the ring's size."""
-    return (256 * _wrap(job.ring_row + position, storage) + 16 * (ptx.thread_here() & 15)).to(gl.uint32).to(gl.int64)
+    return (256 * wrap(job.ring_row + position, storage) + 16 * (ptx.thread_here() & 15)).to(gl.uint32).to(gl.int64)
 
 
 @gluon.jit
-def _in_call(tokens: Tokens, job: Job, name: gl.constexpr, position: gl.tensor) -> gl.tensor:
+def in_call(tokens: Tokens, job: Job, name: gl.constexpr, position: gl.tensor) -> gl.tensor:
     """The same for q, k or v."""
     return job[6 + name] + 2 * (position - job.start) * tokens[name].token_stride + 16 * (ptx.thread_here() & 15)
 
 
 @gluon.jit
-def _first_new(job: Job, base: gl.tensor) -> gl.tensor:
-    """This thread's first new position in the tile."""
-    return gl.maximum(job.start, base) + (ptx.thread_here() >> 4)
-
-
-@gluon.jit
 def gather(at: gl.tuple, tokens: Tokens, job: Job, storage: Storage, base: gl.tensor) -> None:
-    """Copy the tile that begins at `base` to the places of Q, K and V, with zeros up to the next multiple of 32 rows.
+    """Start to copy the tile at `base` to the places of Q, K and V, with zeros up to the next multiple of 32 rows.
 
     Q gets only the new rows. No other row's result depends on the rest.
     """
@@ -59,24 +55,31 @@ def gather(at: gl.tuple, tokens: Tokens, job: Job, storage: Storage, base: gl.te
     for part in gl.static_range(0, 64, 32):
         if part == 0 or base + part < job.stop:
             for i in gl.static_range(part, part + 32, 8):
-                source = _in_ring(job, storage, own + i)
+                source = in_ring(job, storage, own + i)
                 places = at[1] + target + 128 * i, job.k + source, at[2] + target + 128 * i, job.v + source
                 ptx.do(text, ",r,l,r,l,r,r,b", places + (gl.to_tensor(i), old, (i < old) | (i >= last)))
-    for position in range(_first_new(job, base), gl.minimum(job.stop, base + 64), 8):
+    for position in range(gl.maximum(job.start, base) + (thread >> 4), gl.minimum(job.stop, base + 64), 8):
         target = in_tile(position - base, thread & 15)
         for i in gl.static_range(3):
-            ptx.do("cp.async.cg.shared.global [$1], [$2], 16;", ",r,l", (at[i] + target, _in_call(tokens, job, i, position)))
+            operands = at[i] + target, in_call(tokens, job, i, position)
+            ptx.do("cp.async.cg.shared.global [$1], [$2], 16;", ",r,l", operands)
+
+
+@gluon.jit
+def await_rows() -> None:
     ptx.do("cp.async.wait_all;")
     ptx.fence_copy_engine()
 
 
 @gluon.jit
-def keep_gathered(at: gl.tuple, job: Job, storage: Storage, base: gl.tensor) -> None:
-    """If the ring has room for them, add the new rows that this thread has gathered."""
-    text: gl.constexpr = "{ .reg .b32 x<4>; @$3 ld.shared.v4.b32 {x0, x1, x2, x3}, [$1]; @$3 st.global.v4.b32 [$2], {x0, x1, x2, x3}; }"
+def keep_gathered(at: gl.tuple, job: Job, storage: Storage, base: gl.tensor, first_warp: gl.tensor) -> None:
+    """If the ring has room for them, add the tile's new rows."""
+    text: gl.constexpr = """{ .reg .b32 x<4>;
+        @$3 ld.shared.v4.b32 {x0, x1, x2, x3}, [$1]; @$3 st.global.v4.b32 [$2], {x0, x1, x2, x3}; }"""
+    thread = ptx.thread_here() - 32 * first_warp & 127
     if job.crowded == 0:
-        for position in range(_first_new(job, base), gl.minimum(job.stop, base + 64), 8):
-            source, target = in_tile(position - base, ptx.thread_here() & 15), _in_ring(job, storage, position)
+        for position in range(gl.maximum(job.start, base) + (thread >> 4), gl.minimum(job.stop, base + 64), 8):
+            source, target = in_tile(position - base, thread & 15), in_ring(job, storage, position)
             ptx.do(text, ",r,l,b", (at[1] + source, job.k + target, job.writer == THIS))
             ptx.do(text, ",r,l,b", (at[2] + source, job.v + target, gl.to_tensor(True)))
 
@@ -86,16 +89,6 @@ def _load_new_gates(gates: Gates, job: Job, position: gl.tensor) -> gl.tuple:
     new, token = (position >= job.start) & (position < job.end), position - job.start
     g = gl.load(job.new_g.to(gates.g.pointer.dtype) + token * gates.g.token_stride, new)
     return new, g, gl.load(job.new_beta.to(gates.beta.pointer.dtype) + token * gates.beta.token_stride, new)
-
-
-@gluon.jit
-def _apply_gates(gates: Gates, loaded: gl.tuple) -> gl.tuple:
-    a_log = None if gates.a_log is None else index(gates.a_log, gl.program_id(0))
-    dt_bias = None if gates.dt_bias is None else index(gates.dt_bias, gl.program_id(0))
-    pairs: gl.tuple = ()
-    for i in gl.static_range(len(loaded)):
-        pairs += (copies._apply_gates(gates, loaded[i], a_log, dt_bias),)
-    return pairs
 
 
 @gluon.jit
@@ -109,52 +102,69 @@ def gather_with_gates(
     loaded: gl.tuple = ()
     for i in gl.static_range(2):
         position = base + 2 * (ptx.thread_here() & 31) + i
-        places += (job.gates + 8 * _wrap(job.ring_row + position, storage),)
+        places += (job.gates + 8 * wrap(job.ring_row + position, storage),)
         operands = places[i], position < job.start
         old += (gl.inline_asm_elementwise(text, "=&f,=&f,l,b", operands, (gl.float32,) * 2, False, 1),)
         loaded += (_load_new_gates(gates, job, position),)
     a_log = None if gates.a_log is None else index(gates.a_log, gl.program_id(0))
     dt_bias = None if gates.dt_bias is None else index(gates.dt_bias, gl.program_id(0))
+    ptx.pin()  # the gates have further to go, so they start first
     gather(at, tokens, job, storage, base)
+    ptx.pin()
     both: gl.tuple = ()
     for i in gl.static_range(2):
         new = loaded[i][0]
         g, beta = copies._apply_gates(gates, loaded[i], a_log, dt_bias)
-        ptx.do("@$4 st.global.v2.f32 [$1], {$2, $3};", ",l,f,f,b", (places[i], g, beta, new & (job.crowded == 0)))
         both += ((gl.where(new, g, old[i][0]), gl.where(new, beta, old[i][1])),)
     prepare.store_gates(gates_at, both[0], both[1])
+    await_rows()  # its fence would wait for the stores below too
+    for i in gl.static_range(2):
+        operands = (places[i], loaded[i][0] & (job.crowded == 0)) + both[i]
+        ptx.do(_KEEP_GATES, ",l,b,f,f", operands)
 
 
 @gluon.jit
 def _finishes_last(job: Job, storage: Storage) -> gl.tensor:
-    """Whether all the other value heads of this key head have been here."""
+    """Whether all the other value heads of this key head have been here, and so have read its old rows."""
     text: gl.constexpr = """{ .reg .pred p; .reg .b32 seen; setp.eq.s32 p, $3, 0; mov.b32 seen, -1;
-        @p atom.acq_rel.gpu.global.inc.u32 seen, [$1], $2;
+        @p atom.relaxed.gpu.global.inc.u32 seen, [$1], $2;
         setp.eq.s32 p, seen, $2; bar.red.popc.u32 $0, 0, p; }"""
     operands = job.ticket, storage.group - 1, ptx.thread_here()
     return gl.inline_asm_elementwise(text, "=r,l,r,r", operands, gl.int32, False, 1) != 0
 
 
 @gluon.jit
+def _keep_eight(tokens: Tokens, job: Job, storage: Storage, position: gl.tensor, keys: gl.tensor) -> None:
+    """Every eighth row of V from `position` on, and of K if `keys`, with all their loads in flight at once."""
+    load: gl.constexpr = """mov.b32 $0, 0; mov.b32 $1, 0; mov.b32 $2, 0; mov.b32 $3, 0;
+        @$5 ld.global.v4.b32 {$0, $1, $2, $3}, [$4];"""
+    row, moves = requests.ring_row(job.ring_row + position, storage) - job.ring_row, ()
+    for i in gl.static_range(0, 64, 8):
+        for j in gl.static_range(2):
+            source, wanted = in_call(tokens, job, 1 + j, position + i), (position + i < job.end) & (True if j else keys)
+            words = gl.inline_asm_elementwise(load, "=&r,=&r,=&r,=&r,l,b", [source, wanted], (gl.int32,) * 4, False, 1)
+            moves += ((job[j] + in_ring(job, storage, row + i), wanted) + words,)
+    for i in gl.static_range(len(moves)):
+        ptx.do("@$2 st.global.v4.b32 [$1], {$3, $4, $5, $6};", ",l,b,r,r,r,r", moves[i])
+
+
+@gluon.jit
 def keep_rest(tokens: Tokens, gates: Gates, job: Job, storage: Storage) -> None:
-    """If the ring had no room, put the new tokens of the open tile there, now that this block has read it."""
+    """If the ring had no room, put the new tokens of the open tile there, now that this block has read it.
+
+    Gates with channels are left to the caller.
+    """
     first, thread = gl.maximum(job.start, job.folded), ptx.thread_here()
     if (job.crowded != 0) & (first < job.end):
         keys = job.writer == THIS
         if job.writer == LAST:
             keys = _finishes_last(job, storage)
-        loaded = _load_new_gates(gates, job, first + thread)  # there are fewer than 128
-        load: gl.constexpr = "mov.b32 $0, 0; mov.b32 $1, 0; mov.b32 $2, 0; mov.b32 $3, 0; @$5 ld.global.v4.b32 {$0, $1, $2, $3}, [$4];"
-        for position in range(first + (thread >> 4), job.end, 32):
-            row = requests.ring_row(job.ring_row + position, storage) - job.ring_row
-            moves: gl.tuple = ()
-            for i in gl.static_range(0, 32, 8):
-                for j in gl.static_range(2):
-                    operands = _in_call(tokens, job, 1 + j, position + i), (position + i < job.end) & (True if j else keys)
-                    words = gl.inline_asm_elementwise(load, "=&r,=&r,=&r,=&r,l,b", operands, (gl.int32,) * 4, False, 1)
-                    moves += ((job[j] + _in_ring(job, storage, row + i), operands[1]) + words,)
-            for i in gl.static_range(len(moves)):
-                ptx.do("@$2 st.global.v4.b32 [$1], {$3, $4, $5, $6};", ",l,b,r,r,r,r", moves[i])
-        if loaded[0]:
-            address = job.gates + 8 * requests.ring_row(job.ring_row + first + thread, storage)
-            ptx.do("st.global.v2.f32 [$1], {$2, $3};", ",l,f,f", (address,) + _apply_gates(gates, (loaded,))[0])
+        if gates.channel_stride is None:
+            loaded = _load_new_gates(gates, job, first + thread)  # there are fewer than 128
+        for position in range(first + (thread >> 4), job.end, 64):
+            _keep_eight(tokens, job, storage, position, keys)
+        if gates.channel_stride is None:
+            a_log = None if gates.a_log is None else index(gates.a_log, gl.program_id(0))
+            dt_bias = None if gates.dt_bias is None else index(gates.dt_bias, gl.program_id(0))
+            operands = job.gates + 8 * requests.ring_row(job.ring_row + first + thread, storage), loaded[0]
+            ptx.do(_KEEP_GATES, ",l,b,f,f", operands + copies._apply_gates(gates, loaded, a_log, dt_bias))

@@ -10,10 +10,14 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from isodelta._delta.hopper import ptx
+
 # A row of the table. OFFSET is as `cu_seqlens` would be with only the long sequences. The forward computes the tokens
-# from FIRST to LAST, counted through the whole batch, and stores the state before two of them: FOLD's in SLOT, and
-# SNAPSHOT's in TARGET. Row 0 holds only an OFFSET and, as FIRST, the count of rows.
-OFFSET, FIRST, LAST, _, FOLD, SLOT, SNAPSHOT, TARGET, WIDTH = map(gl.constexpr, range(9))
+# from FIRST to LAST, counted through the whole batch, from the state in SLOT. It goes in three legs, each given as the
+# token before which it ends and the slot that then gets the state; either may be -1. Row 0 holds only an OFFSET and, as
+# FIRST, the count of rows.
+OFFSET, FIRST, SNAPSHOT, TARGET, FOLD, SLOT, LAST, NOWHERE, WIDTH = map(gl.constexpr, range(9))
+FEWEST = 4
 
 
 class Spans(NamedTuple):
@@ -25,3 +29,10 @@ class Spans(NamedTuple):
 def field(spans: Spans, row: gl.tensor, column: gl.tensor) -> gl.tensor:
     """Where it is. Rows count from 1."""
     return spans.table + (WIDTH * row + column)
+
+
+@gluon.jit
+def count(spans: Spans) -> gl.tensor:
+    """Of the rows. The load takes the first few along into L1, so the table has at least FEWEST."""
+    words = gl.load(spans.table + ptx.lane())
+    return ptx.across_lanes("max", gl.where(ptx.lane() == FIRST, words, 0))

@@ -1,0 +1,120 @@
+"""A block's shared memory, and the forward's stages cut down to the rows that a step needs.
+
+A strip is 16 rows of the tile. `strips` are the first that has new rows, and the one after the last.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from isodelta._delta.hopper import chain, fragments, mma, prepare, ptx, record
+from isodelta._delta.hopper.copies import PerToken
+from isodelta._delta.hopper.fragments import MATRIX, blend, halves, load_transposed, load_vector, narrow, store_block
+from isodelta._delta.hopper.step import requests, rows, stored
+from isodelta._delta.hopper.step.requests import Job
+
+# In bytes. BLOCKS is `inverse`'s.
+KEYS, QUERIES, VALUES, BLOCKS, RECORD = (gl.constexpr(i * MATRIX.value) for i in (0, 2, 4, 6, 7))
+GATES = gl.constexpr(RECORD.value + record.SIZE.value)
+JOB = gl.constexpr(GATES.value + 512)
+VECTORS = gl.constexpr(JOB.value + requests.JOB_SIZE)
+SHARED = VECTORS.value + prepare.VECTORS_SIZE.value
+
+
+@gluon.jit
+def shared(offset: gl.constexpr) -> gl.tensor:
+    return ptx.read("global_smem") + offset
+
+
+@gluon.jit
+def recall() -> Job:
+    return requests.recall(shared(JOB))
+
+
+@gluon.jit
+def settled(x: gl.tensor) -> gl.tensor:
+    """Computed here. The compilers would put it off until its use, and hold on to its fp32 inputs."""
+    x = gl.inline_asm_elementwise("// $0", "=r,0", [x], x.dtype, False, 2)
+    ptx.pin()
+    return x
+
+
+@gluon.jit
+def solve(p: gl.tensor, row_scales: gl.tuple, strips: gl.tuple, folds: gl.tensor, dtype: gl.constexpr) -> None:
+    """The new strips of `readout`'s rows, and `update` if the tile is folded."""
+    warp, vectors, blocks, at = ptx.warp(), shared(VECTORS), shared(BLOCKS), shared(RECORD)
+    if (warp >= strips[0]) & (warp < strips[1]):
+        for own in gl.static_range(4):
+            if warp == own:
+                readout = prepare.solve(blocks, gl.to_tensor(own), p, row_scales, vectors, dtype, own + 1)[1]
+                for _ in gl.static_range(3 - own):
+                    readout += (gl.zeros_like(readout[0]),)
+                record.store_matrix(at, record.READOUT, readout)
+        ptx.fence_copy_engine()
+    if folds:
+        record.store_matrix(at, record.UPDATE, prepare.solve(blocks, warp, p, row_scales, vectors, dtype)[0])
+        ptx.fence_copy_engine()
+
+
+@gluon.jit
+def residuals(s: gl.tuple, part: gl.constexpr) -> gl.tuple:
+    """Both halves of R for 32 tokens."""
+    keys, r = mma.locate(shared(KEYS) + 4096 * part), ()
+    sk = mma.with_strip(s[0], keys, 2), mma.with_strip(s[1], keys, 2)
+    ptx.pin()
+    k_scale = load_vector(shared(RECORD) + record.K_SCALE + 128 * part, 32)
+    for half in gl.static_range(2):
+        v = halves(load_transposed(shared(VALUES) + half * MATRIX, s[0].dtype))[part]
+        r += (settled(chain._residual(mma.finish(sk[half], 1 - half), k_scale, v, v.dtype)),)
+    return r
+
+
+@gluon.jit
+def output(s: gl.tuple, r: gl.tuple, strip: gl.tensor) -> gl.tuple:
+    """Both halves of O^T for 16 tokens. R reaches to the end of their 32."""
+    queries = mma.locate(shared(QUERIES) + 2048 * strip)
+    low, high = mma.with_strip(s[0], queries), mma.with_strip(s[1], queries)
+    ptx.pin()
+    q_scale = load_vector(shared(RECORD) + record.Q_SCALE + 64 * strip, 16)
+    readout = shared(RECORD) + record.panel(record.READOUT, r[0].shape[1] // 64, 0)
+    readout = mma.locate(readout + 2 * record.EIGHT_ROWS * (strip & 1))
+    low, high = mma.finish(low, 0) * q_scale, mma.finish(high, 0) * q_scale
+    low, high = mma.with_triangle_strip(r[0], readout, low), mma.with_triangle_strip(r[1], readout, high)
+    return mma.finish(low, 0), mma.finish(high, 0)
+
+
+@gluon.jit
+def store_output(out: PerToken, base: gl.tensor, strip: gl.tensor, o: gl.tuple) -> None:
+    """By way of V's place, where each warp overwrites only what it has read itself."""
+    for half in gl.static_range(2):
+        address = fragments._transposed_strip(shared(VALUES) + half * MATRIX, strip)
+        store_block(address, narrow(o[half], out.pointer.dtype.element_ty), True)
+    ptx.sync_warp()
+    job, thread = recall(), ptx.thread_here()
+    row, piece = 16 * strip + (thread >> 1 & 15), (thread >> 4 & 6) + (thread & 1)
+    if (base + row >= job.start) & (base + row < job.stop):
+        text: gl.constexpr = """{ .reg .b32 x<8>;
+            ld.shared.v4.b32 {x0, x1, x2, x3}, [$1]; ld.shared.v4.b32 {x4, x5, x6, x7}, [$1 + $3];
+            st.global.v4.b32 [$2], {x0, x1, x2, x3}; st.global.v4.b32 [$2 + 128], {x4, x5, x6, x7}; }"""
+        target = job.out + 2 * (base + row - job.start) * out.token_stride + 16 * piece
+        ptx.do(text, ",r,l,n", (shared(VALUES) + rows.in_tile(row, piece), target, MATRIX))
+
+
+@gluon.jit
+def fold(r: gl.tuple, base: gl.tensor, writes: gl.tensor | None = None, decay: gl.tensor | None = None) -> None:
+    """Take the fp32 state to the tile's end. The slot's follows only as far as the tokens are committed.
+
+    KDA gives the addresses of its writes and of its decay for each channel.
+    """
+    dtype: gl.constexpr = r[0].dtype
+    for half in range(2):
+        u = mma.with_triangle(blend(half == 0, r[0], r[1]), mma.locate(shared(RECORD)), record.UPDATE, None)
+        u = narrow(mma.finish(u, 0), dtype)
+        state = stored.load(recall().state, half, dtype)
+        state *= ptx.load_shared(shared(RECORD) + record.DECAY) if decay is None else load_vector(decay, 128)
+        state = mma.finish(mma.with_columns(u, mma.locate(shared(KEYS) if writes is None else writes), state), 0)
+        job = recall()
+        if base == job.folded:
+            stored.store_drafted(half, state, dtype)
+        else:
+            for i in range(1 + (base + 64 == job.snapshot)):
+                stored.store(gl.where(i == 0, job.state, job.snapshot_state), half, state, dtype)
