@@ -121,10 +121,14 @@ def test_a_million_tokens_without_decay(device, beta):
     k = torch.eye(size, dtype=torch.bfloat16, device=device).repeat(length // size, 1)[None, :, None]
     v, gate = torch.randn_like(k), torch.zeros(1, length, 1, device=device)
     first = torch.randn(1, 1, size, size, device=device)
-    beta, state, rows = 2 * beta * torch.rand_like(gate), first[0, 0].double(), []
-    for values, strength in zip(v.view(-1, size, size), beta.view(-1, size, 1).double(), strict=True):
-        rows.append(state := torch.lerp(state, values.double(), strength))
-    exact = torch.cat(rows)[None, :, None], state[None, None]
+    beta = 2 * beta * torch.rand_like(gate)
+    strength = beta.view(-1, size, 1).double()
+    kept, rows = 1 - strength, strength * v.view(-1, size, size)
+    rows[0] += kept[0] * first[0, 0]
+    for span in (2**i for i in range(len(rows).bit_length() - 1)):
+        rows[span:] += kept[span:] * rows[:-span]
+        kept[span:] = kept[span:] * kept[:-span]
+    exact = rows.view(v.shape), rows[-1][None, None]
     options = {"initial_state": first, "output_final_state": True, "scale": 1.0, "normalize_qk": False}
     split, serial = (isodelta.gated_delta_rule(k, k, v, gate, beta, split_time=x, **options) for x in (True, False))
     assert_as_accurate(split, serial, exact)
