@@ -1,5 +1,6 @@
 """What can be shown of the kernel without a GPU, and what only a GPU can show."""
 
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -79,6 +80,8 @@ def test_graph_replay_and_no_new_compiles():
             y = replayed(lambda rows=rows: isodelta.linear(x[:rows], weight), x.normal_)
             for sign in (1, -1, -1, 1):  # equal calls on other memory
                 assert_same_bits(isodelta.linear(sign * x[:rows], sign * weight), y)
+    with ThreadPoolExecutor() as thread:  # which starts without a CUDA context
+        assert_same_bits(thread.submit(isodelta.linear, x, weight).result(), y)
 
 
 @pytest.mark.gpu

@@ -87,3 +87,9 @@ def _launch(run: Any, device: int, maps: list[tuple[int, dict[str, Any]]], value
 
 def _is_integer(parameter: Any) -> bool:
     return parameter.annotation_type in ("i32", "i64")
+
+
+@functools.cache
+def from_hopper_on(device: torch.device) -> bool:
+    """Such a GPU has programmatic dependent launch and the bulk copy engine."""
+    return device.type == "cuda" and not _AMD and torch.cuda.get_device_capability(device) >= (9, 0)
