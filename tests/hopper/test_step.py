@@ -16,6 +16,8 @@ from isodelta._delta import history  # noqa: E402
 from isodelta._delta.call import Call, GateForm  # noqa: E402
 from isodelta._delta.hopper import driver, forward  # noqa: E402
 from isodelta._delta.hopper.step import extend, kernel, layout, stages  # noqa: E402
+from isodelta._delta.hopper.step.kda import kernel as kda  # noqa: E402
+from isodelta.cache import ops  # noqa: E402
 
 DTYPES = [torch.bfloat16, torch.float16]
 
@@ -47,9 +49,8 @@ def test_a_packed_nan_stays_one(dtype):
     assert layout.unpack(layout.pack(bits.view(torch.float32).repeat(128, 32), dtype), dtype).isnan().all()
 
 
-def geometry_of(dtype, group=2, conv_width=0):
-    name = history.format_of("hopper", "gdn", dtype, group, 128, 128, conv_width, 8)
-    return history.geometry_of(name, layout.state_bytes(dtype))
+def geometry_of(dtype, group=2, conv_width=0, rule="gdn"):
+    return ops.geometry_of(history.format_of("hopper", rule, dtype, group, 128, 128, conv_width, 8))
 
 
 @pytest.mark.parametrize(("group", "conv_width"), [(2, 0), (2, 4), (4, 4)])
@@ -57,12 +58,12 @@ def test_a_slot_is_at_most_1_6_plain_states(group, conv_width):
     assert geometry_of(torch.bfloat16, group, conv_width).size <= 1.6 * group * 4 * 128 * 128
 
 
-def arguments_of(dtype, mixed):
+def arguments_of(dtype, mixed, rule="gdn"):
     x, gate, i = torch.empty(1, 256, 2, 128, dtype=dtype), torch.empty(1, 256, 2), torch.zeros(3, dtype=torch.int32)
     gates = GateForm(torch.empty(2), torch.empty(2), None, 1.0) if mixed else GateForm()
-    storage = torch.empty(1, 2, (geometry := geometry_of(dtype, 1)).size, dtype=torch.uint8)
+    storage = torch.empty(1, 2, (geometry := geometry_of(dtype, 1, 0, rule)).size, dtype=torch.uint8)
     asked = history.Requests(storage, geometry, i, *((i, i, i) if mixed else (0, None, None)))
-    call = Call(x, x, x, gate, gate, x, 1.0, True, gates, i if mixed else None)
+    call = Call(x, x, x, x if rule == "kda" else gate, gate, x, 1.0, True, gates, i if mixed else None)
     return extend.arguments(*extend.describe(call, asked)[1])
 
 
@@ -88,6 +89,12 @@ def test_three_blocks_fit_and_products_overlap(dtype, mixed, opcodes_of):
     opcodes = opcodes_of(extend.variant_of(arguments_of(dtype, mixed)[0]))
     assert opcodes["HGMMA"] > 0 and opcodes["STL"] <= 8 + 4  # a state that only drafts lead to, and next to no spills
     assert kernel.RESIDENT * (stages.SHARED + 1024) <= 228 * 1024
+
+
+def test_two_blocks_of_kda_fit(opcodes_of):
+    opcodes = opcodes_of(extend.variant_of(arguments_of(torch.bfloat16, False, "kda")[0]))
+    assert opcodes["HGMMA"] > 0 and opcodes["STL"] <= 8 + 32  # at 168 registers there would be hundreds
+    assert kda.RESIDENT * (kda.SHARED + 1024) <= 228 * 1024
 
 
 @pytest.mark.parametrize("blocks", [1, 2])

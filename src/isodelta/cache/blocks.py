@@ -149,7 +149,7 @@ def from_states(geometry: Geometry, state: Tensor, conv_state: Tensor | None) ->
     if geometry.path == "hopper":
         from isodelta._delta.hopper.step import layout
 
-        views.state.copy_(layout.pack(state, geometry.dtype))
+        views.state[..., : layout.state_bytes(geometry.dtype)] = layout.pack(state, geometry.dtype)
     else:
         plain_states(views.state, geometry).copy_(state)
     if conv_state is not None:
@@ -162,4 +162,4 @@ def _unpack(stored: Tensor, geometry: Geometry) -> Tensor:
         return plain_states(stored, geometry)
     from isodelta._delta.hopper.step import layout
 
-    return layout.unpack(stored, geometry.dtype)
+    return layout.unpack(stored[..., : layout.state_bytes(geometry.dtype)], geometry.dtype)

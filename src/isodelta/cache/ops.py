@@ -39,7 +39,7 @@ def geometry_of(format: str) -> Geometry:
         return geometry
     from isodelta._delta.hopper.step import layout
 
-    return history.geometry_of(format, layout.state_bytes(geometry.dtype))
+    return history.geometry_of(format, layout.state_bytes(geometry.dtype) + layout.NOTES * (geometry.rule == "kda"))
 
 
 @functools.cache

@@ -13,6 +13,7 @@ from isodelta._delta.hopper import driver, forward
 from isodelta._delta.hopper.driver import Pointer
 from isodelta._delta.hopper.schedule import Indices
 from isodelta._delta.hopper.step import kernel, requests, spans, stages
+from isodelta._delta.hopper.step.kda import kernel as kda
 from isodelta._delta.hopper.step.kernel import gated_delta_step
 from isodelta._delta.hopper.step.prefetch import Lookahead
 from isodelta._delta.hopper.step.stored import Storage
@@ -57,7 +58,9 @@ def describe(call: Call, asked: Requests) -> tuple[tuple[Tensor | None, ...], tu
 
 @functools.cache
 def _program(variant: driver.Variant, device: int) -> driver.Program:
-    return driver.Program(variant, device, {1: stages.SHARED})
+    return driver.Program(
+        variant, device, {1: kda.SHARED if variant.function is kda.kimi_delta_step else stages.SHARED}
+    )
 
 
 @functools.lru_cache(256)
@@ -82,6 +85,8 @@ def _plan(device: int, *description: Any) -> _Plan:
 
 
 def variant_of(step: Any) -> driver.Variant:
+    if step.gates.channel_stride is not None:
+        return driver.Variant.of(kda.kimi_delta_step, step, kernel.WARPS, kda.RESIDENT)
     return driver.Variant.of(gated_delta_step, step, kernel.WARPS, kernel.RESIDENT)
 
 

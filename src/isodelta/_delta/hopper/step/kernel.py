@@ -11,9 +11,9 @@ from triton.experimental.gluon import language as gl
 
 from isodelta._delta.hopper import copies, inverse, prepare, ptx
 from isodelta._delta.hopper.copies import Gates
-from isodelta._delta.hopper.fragments import beside
-from isodelta._delta.hopper.schedule import Batch
+from isodelta._delta.hopper.schedule import Batch, index
 from isodelta._delta.hopper.step import requests, rows, stages, stored
+from isodelta._delta.hopper.step.kda import notes
 from isodelta._delta.hopper.step.prefetch import Lookahead, prefetch_rest, prefetch_rows, prefetch_state
 from isodelta._delta.hopper.step.requests import Requests, Tokens
 from isodelta._delta.hopper.step.spans import Spans
@@ -48,6 +48,7 @@ def find_job(
 
     The grid is the value heads, by the sequences on two axes. A packed batch has one more, first, for its margins.
     """
+    GDN: gl.constexpr = gates.channel_stride is None
     ptx.declare_shared()
     stored.declare_stack()
     warp, place = ptx.warp(), gl.program_id(2) * gl.num_programs(1) + gl.program_id(1) - (batch.offsets is not None)
@@ -60,19 +61,26 @@ def find_job(
         if warp == 0:
             guess = requests.peek_slot(asked, sequence, batch.sequences)
             home = stored.home(storage, guess, gl.program_id(0))
-            if place < ahead.distance:
+            if GDN and place < ahead.distance:
                 prefetch_state(storage, guess, home)
             follow()
             requests.admit(shared(JOB), sequence, (guess, home), tokens.out, batch, asked, storage, long)
-            if place >= ahead.distance:
+            if GDN and place >= ahead.distance:
                 prefetch_state(storage, guess, home)
         else:
-            if (warp == 1) & (place < ahead.first):
-                prefetch_rows(asked, storage, ahead, sequence, batch.sequences)
-            later = place + ahead.distance
-            if (warp == 3) & (later >= ahead.first) & (later < batch.sequences):
-                prefetch_rows(asked, storage, ahead, later, batch.sequences)
+            if GDN:
+                if (warp == 1) & (place < ahead.first):
+                    prefetch_rows(asked, storage, ahead, sequence, batch.sequences)
+                later = place + ahead.distance
+                if (warp == 3) & (later >= ahead.first) & (later < batch.sequences):
+                    prefetch_rows(asked, storage, ahead, later, batch.sequences)
+            elif warp == 1:
+                if place < ahead.first:
+                    notes.prefetch_count(requests.peek_slot(asked, sequence, batch.sequences), storage)
+                notes.prefetch_count(requests.peek_slot(asked, place + ahead.first, batch.sequences), storage)
             follow()
+            if not GDN and warp == 3:
+                notes.post_count(shared(GATES), index(asked.slots, sequence), storage)
             if warp == 2:
                 requests.post_tokens(shared(JOB), sequence, tokens, gates, batch, storage)
             ptx.sync_warpgroup()
@@ -90,8 +98,7 @@ def _replay(
     """The tile that begins at `base`."""
     dtype: gl.constexpr = tokens.out.pointer.dtype.element_ty
     job, tile = recall(), (shared(QUERIES), shared(KEYS), shared(VALUES))
-    strips = ptx.uniform(gl.maximum(job.start - base, 0) >> 4), ptx.uniform(gl.minimum(job.stop - base + 15 >> 4, 4))
-    folds = ptx.uniform((base + 64 <= gl.maximum(job.stop - 1, job.folded)).to(gl.int32)) != 0
+    strips, folds = stages.extent(job, base)
     if ptx.warp() == 3:
         rows.gather_with_gates(tile, shared(GATES), tokens, gates, job, storage, base)
     else:
@@ -118,18 +125,7 @@ def _replay(
         if ptx.warp() < 2:
             copies.scale_key(shared(KEYS), shared(RECORD), ptx.thread_here())
         ptx.sync_warpgroup()
-
-    r = stages.residuals(s, 0)
-    for strip in range(strips[0], gl.minimum(strips[1], 2)):
-        stages.store_output(tokens.out, base, strip, stages.output(s, r, strip))
-    if strips[1] > 2:
-        later = stages.residuals(s, 1)
-        whole = beside(r[0], later[0]), beside(r[1], later[1])
-        for strip in range(gl.maximum(strips[0], 2), strips[1]):
-            stages.store_output(tokens.out, base, strip, stages.output(s, whole, strip))
-        if folds:
-            stages.fold(whole, base)
-            ptx.sync_warpgroup()
+    stages.run_chain(s, strips, folds, tokens.out, base)
 
 
 @gluon.jit

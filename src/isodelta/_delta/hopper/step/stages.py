@@ -8,9 +8,20 @@ from triton.experimental.gluon import language as gl
 
 from isodelta._delta.hopper import chain, fragments, mma, prepare, ptx, record
 from isodelta._delta.hopper.copies import PerToken
-from isodelta._delta.hopper.fragments import MATRIX, blend, halves, load_transposed, load_vector, narrow, store_block
+from isodelta._delta.hopper.fragments import (
+    MATRIX,
+    beside,
+    blend,
+    halves,
+    load_transposed,
+    load_vector,
+    narrow,
+    store_block,
+)
 from isodelta._delta.hopper.step import requests, rows, stored
+from isodelta._delta.hopper.step.kda import notes
 from isodelta._delta.hopper.step.requests import Job
+from isodelta._delta.hopper.step.stored import Storage
 
 # In bytes. BLOCKS is `inverse`'s.
 KEYS, QUERIES, VALUES, BLOCKS, RECORD = (gl.constexpr(i * MATRIX.value) for i in (0, 2, 4, 6, 7))
@@ -36,6 +47,14 @@ def settled(x: gl.tensor) -> gl.tensor:
     x = gl.inline_asm_elementwise("// $0", "=r,0", [x], x.dtype, False, 2)
     ptx.pin()
     return x
+
+
+@gluon.jit
+def extent(job: Job, base: gl.tensor) -> gl.tuple:
+    """The strips of the tile that begins at `base`, and whether it is folded."""
+    strips = ptx.uniform(gl.maximum(job.start - base, 0) >> 4), ptx.uniform(gl.minimum(job.stop - base + 15 >> 4, 4))
+    folds = ptx.uniform((base + 64 <= gl.maximum(job.stop - 1, job.folded)).to(gl.int32)) != 0
+    return strips, folds
 
 
 @gluon.jit
@@ -118,3 +137,32 @@ def fold(r: gl.tuple, base: gl.tensor, writes: gl.tensor | None = None, decay: g
         else:
             for i in range(1 + (base + 64 == job.snapshot)):
                 stored.store(gl.where(i == 0, job.state, job.snapshot_state), half, state, dtype)
+
+
+@gluon.jit
+def run_chain(
+    s: gl.tuple,
+    strips: gl.tuple,
+    folds: gl.tensor,
+    out: PerToken,
+    base: gl.tensor,
+    writes: gl.tensor | None = None,
+    decay: gl.tensor | None = None,
+    storage: Storage | None = None,
+) -> None:
+    """From the rounded state to the outputs, and the fold. With `storage`, R is kept in KDA's notes."""
+    r = residuals(s, 0)
+    if storage is not None:
+        notes.keep_residuals(r, 0, recall(), storage, base)
+    for strip in range(strips[0], gl.minimum(strips[1], 2)):
+        store_output(out, base, strip, output(s, r, strip))
+    if strips[1] > 2:
+        later = residuals(s, 1)
+        if storage is not None:
+            notes.keep_residuals(later, 2, recall(), storage, base)
+        whole = beside(r[0], later[0]), beside(r[1], later[1])
+        for strip in range(gl.maximum(strips[0], 2), strips[1]):
+            store_output(out, base, strip, output(s, whole, strip))
+        if folds:
+            fold(whole, base, writes, decay)
+            ptx.sync_warpgroup()
