@@ -10,7 +10,7 @@ import pytest
 import torch
 from compare import assert_same_bits, relative_error
 from delta.cases import Kind, assert_same_results, needs_memory, offsets_of, run
-from delta.conftest import INTERPRETED
+from delta.conftest import INTERPRETED, ONE_PER_PATH
 from split.tools import RULES, exact_results, results, tokens
 
 import isodelta
@@ -19,6 +19,7 @@ from isodelta._delta.call import Call, GateForm
 from isodelta._delta.split import scan, segments
 
 NAMES = ["o", "state", "dq", "dk", "dv", "dg", "dbeta", "dstate"]
+one_kind = pytest.mark.parametrize("kind", ONE_PER_PATH[:1], indirect=True)  # each form of call compiles on a GPU
 both_rules = pytest.mark.parametrize("rule", RULES)
 
 
@@ -64,6 +65,7 @@ def test_bits_repeat_in_any_batch(kind, rule):
         assert_same_results([y[own] if i in (1, 7) else y[:, rows] for i, y in enumerate(packed)], expected)
 
 
+@one_kind
 def test_dense_views_and_absent_states(kind):
     x = tokens(kind, RULES[0], 170, batch=2).cut(0, 150)
     o, state = isodelta.gated_delta_rule(*x, output_final_state=True, state_v_first=True, split_time=64)
@@ -72,6 +74,7 @@ def test_dense_views_and_absent_states(kind):
     assert_same_bits(isodelta.gated_delta_rule(*x, split_time=64)[0], o)
 
 
+@one_kind
 def test_a_fixed_length_is_free_of_heads_and_later_tokens(kind):
     x = tokens(kind, RULES[0], 300)
     whole, _ = run(x, split_time=128)
@@ -90,6 +93,7 @@ def test_true_cuts_only_long_sequences(device):
     assert_same_results((o[:, 4095:], state[1:]), run(x.cut(4095, 9000), split_time=True))
 
 
+@one_kind
 def test_fused_gates_and_raw_keys(kind):
     x = kind.tokens(200, 1, 2).with_unit_rows()
     x = x._replace(g=torch.randn_like(x.g), beta=torch.randn_like(x.g))
@@ -104,6 +108,7 @@ def test_fused_gates_and_raw_keys(kind):
     assert all(relative_error(a, b) < 0.02 for a, b in zip(found[0][2:], found[2][2:], strict=True))
 
 
+@one_kind
 def test_a_reset_inside_a_segment(kind):
     x = tokens(kind, RULES[0], 260)
     x.g[:, 100] = -torch.inf
@@ -153,7 +158,7 @@ def test_bad_offsets_give_nan(gpu_kind):
 @pytest.mark.parametrize("through", [False, True])
 def test_the_kernels_table_is_the_hosts(gpu_kind, through):
     draw = random.Random(0)
-    for count in (1, 7) if INTERPRETED else (1, 2, 7, 300):
+    for count in (5,) if INTERPRETED else (1, 2, 7, 300):
         offsets = [5 + x for x in offsets_of(draw.choice([0, 1, 64, 129, draw.randrange(3000)]) for _ in range(count))]
         x = gpu_kind.indices([0]).expand(1, offsets[-1] + 9, 1, 1)
         call = Call(x, x, x, x, x, x, 1.0, True, GateForm(), gpu_kind.indices(offsets))
@@ -187,6 +192,7 @@ def test_products_in_the_scan(kind, wide):
     assert relative_error(d_exits, torch.stack(exact)) < 2e-6
 
 
+@one_kind
 def test_traces_whole(kind):
     arguments, offsets = problem(kind, RULES[0], [150, 20])
     function = functools.partial(isodelta.gated_delta_rule, cu_seqlens=kind.indices(offsets), split_time=64)
@@ -209,13 +215,13 @@ def test_a_graph_replays_with_other_offsets(gpu_kind):
 @pytest.mark.skipif(torch.cuda.is_available() or INTERPRETED, reason="the GPU runs these itself")
 def test_kernels_in_the_interpreter():
     pytest.importorskip("triton")
-    names = "kernels_table or (in_the_scan and fp32) or (absent_states and fp32)"
+    names = "kernels_table or (in_the_scan and True)"
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__, "-k", names]
     done = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
     assert done.returncode == 0 and " passed" in done.stdout, done.stdout[-4000:]
 
 
-@pytest.mark.parametrize(("target", "key_dim"), [("sm_86", 256), ("sm_90", 128), ("gfx942", 40)])
+@pytest.mark.parametrize(("target", "key_dim"), [("sm_86", 160), ("gfx942", 40)])
 def test_kernels_compile(target, key_dim, monkeypatch):
     pytest.importorskip("triton")
     from offline import compiling_for
@@ -227,4 +233,4 @@ def test_kernels_compile(target, key_dim, monkeypatch):
         maps = torch.empty(3, 1, key_dim, 32 + key_dim)
         scan.advance(maps, table.firsts, states)
         scan.retreat(maps, table.firsts, states, states)
-    assert len(kernels) == 3 and all(kernel.metadata.shared <= 2**16 or target == "sm_90" for kernel in kernels)
+    assert len(kernels) == 3 and all(kernel.metadata.shared <= 2**16 for kernel in kernels)

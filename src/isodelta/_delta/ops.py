@@ -45,10 +45,8 @@ def routines_of(call: Call) -> split.Routines:
 
 @functools.cache
 def _routines(path: Path, per_channel: bool) -> split.Routines:
-    backward = _backward_of(path != "cpu")
-    routines = split.Routines(_forward_of(path), backward, split.passes.rewind_by(backward))
-    if path == "cpu":
-        return routines._replace(rewind=importlib.import_module("isodelta._delta.cpu_backward").rewind)
+    gradients = importlib.import_module(f"isodelta._delta.{'cpu_backward' if path == 'cpu' else 'portable.backward'}")
+    routines = split.Routines(_forward_of(path), gradients.backward, gradients.rewind)
     if path != "hopper":
         return routines
     from isodelta._delta.hopper.maps import host
@@ -124,12 +122,6 @@ _INPUTS = (
 forward_op = library.define(
     f"gated_delta_rule({_INPUTS}, bool keep_state, int segment=0) -> (Tensor, Tensor)", forward, _fake
 )
-
-
-@functools.cache
-def _backward_of(on_gpu: bool) -> Callable[[Call, Grads], None]:
-    """It recomputes what it needs from the inputs, so the portable kernels serve the tuned forward too."""
-    return importlib.import_module(f"isodelta._delta.{'portable.backward' if on_gpu else 'cpu_backward'}").backward
 
 
 @functools.cache

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from typing import NamedTuple
 
 import torch
 import triton
@@ -17,8 +18,22 @@ _finish, _fill = Launcher(gradients.finish), Launcher(gradients.fill)
 _gradients_by_channel = Launcher(kda_gradients.gradients)
 
 
-def backward(call: Call, grads: Grads, tuned: Launcher | None = None) -> None:
-    """`tuned` takes the place of `kda.gradients` in bf16, and accounts for the normalisation itself."""
+class Tuned(NamedTuple):
+    """Kernels that take the place of `kda`'s in bf16. This `gradients` accounts for the normalisation itself."""
+
+    prepare: Launcher
+    gradients: Launcher
+
+
+def rewind(call: Call, d_initial: torch.Tensor, tuned: Tuned | None = None) -> None:
+    """Only the initial state's gradient. The other gradients' memory is scratch, and the initial state is not read."""
+    if call.q.dtype == torch.float16:
+        call, tuned = _widened(call), None
+    rows, d_g = (x.new_empty(x.shape) for x in (call.q, call.k, call.v)), d_initial.new_empty(call.g.shape)
+    backward(dataclasses.replace(call, initial=d_initial), Grads._make((*rows, d_g, d_g, d_initial)), tuned, True)
+
+
+def backward(call: Call, grads: Grads, tuned: Tuned | None = None, rewinding: bool = False) -> None:
     if call.q.dtype == torch.float16:
         _in_fp32(call, grads)
         return
@@ -37,7 +52,8 @@ def backward(call: Call, grads: Grads, tuned: Launcher | None = None) -> None:
         writers = grads.g.view(-1).view(q.dtype)[: g.numel()].view(g.shape)
         decayed = forward.Decayed(*parts, writers, forward.make_decays(call, tile_table))
         rows, by_channel = (*parts, v, d_out), decayed[2:]
-    forward.run_prepare(call, q, k, g, dt_bias, (matrices, scales, extras), decayed, tile_table, 0, batch * length)
+    results, kernel = (matrices, scales, extras), None if tuned is None else tuned.prepare
+    forward.run_prepare(call, q, k, g, dt_bias, results, decayed, tile_table, 0, batch * length, kernel)
 
     kept, d_kept = (q.new_empty(len(tile_table), v_heads, value_dim, key_dim) for _ in range(2))
     swept = (v.new_empty(v.shape), grads.v, kept, d_kept, scales)
@@ -45,13 +61,15 @@ def backward(call: Call, grads: Grads, tuned: Launcher | None = None) -> None:
     gpu = config.gpu_of(q.device)
     blocks = config.serial(gpu, q.dtype, key_dim, value_dim, call.per_channel)
     _sweeps(
-        (call.sequences * v_heads * triton.cdiv(value_dim, blocks.width), 2, 1),
+        (call.sequences * v_heads * triton.cdiv(value_dim, blocks.width), 1 if rewinding else 2, 1),
         *(*rows, *swept, matrices, sequence_table, *by_channel, *ends, grads.initial, *_strides(*rows)),
         *(length, v_heads, v_heads // rows[1].shape[2], scales.shape[1]),
         *(key_dim, value_dim, blocks.width, blocks.stages),
         num_warps=blocks.warps,
         num_stages=1,
     )
+    if rewinding:
+        return
 
     blocks = config.gradients(gpu, q.dtype, key_dim, value_dim, call.per_channel)
     grid, options = (len(tile_table) * v_heads, 1, 1), {"num_warps": blocks.warps, "num_stages": blocks.stages}
@@ -64,10 +82,10 @@ def backward(call: Call, grads: Grads, tuned: Launcher | None = None) -> None:
         gates = (g, dt_bias, a_log, *map(forward.first_stride, (a_log, dt_bias)), bound)
         inputs = (q, k, d_out, *common, *gates, *_strides(g, q, k, d_out), *sizes)
         if tuned is None:
-            shape = (key_dim, value_dim, blocks.width, *config.decays(gpu, q.dtype))
+            shape = (key_dim, value_dim, blocks.width)
             _gradients_by_channel(grid, matrices, decayed.decays, *inputs, *shape, **options)
         else:
-            tuned(grid, *inputs, normalize)
+            tuned.gradients(grid, *inputs, normalize)
             normalize = 0
 
     if normalize or heads != v_heads:
@@ -87,10 +105,13 @@ def _strides(*rows: torch.Tensor) -> list[int]:
     return [stride for x in rows for stride in forward.row_strides(x)]
 
 
-def _in_fp32(call: Call, grads: Grads) -> None:
+def _widened(call: Call) -> Call:
     """Intermediate gradients would leave fp16's range, and bf16 has fewer digits than the inputs."""
-    q, k, v, d_out = (x.float() for x in (call.q, call.k, call.v, call.out))
-    d_q, d_k, d_v = wide = [x.new_empty(x.shape) for x in (q, k, v)]
-    backward(dataclasses.replace(call, q=q, k=k, v=v, out=d_out), grads._replace(q=d_q, k=d_k, v=d_v))
+    return dataclasses.replace(call, q=call.q.float(), k=call.k.float(), v=call.v.float(), out=call.out.float())
+
+
+def _in_fp32(call: Call, grads: Grads) -> None:
+    d_q, d_k, d_v = wide = [x.new_empty(x.shape, dtype=torch.float32) for x in grads[:3]]
+    backward(_widened(call), grads._replace(q=d_q, k=d_k, v=d_v))
     for target, source in zip(grads[:3], wide, strict=True):
         target.copy_(source)

@@ -1,6 +1,5 @@
 """The forward and the backward of a split call, built on those of any path."""
 
-import functools
 from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
@@ -39,7 +38,7 @@ def forward(call: Call, setting: int, path: Routines) -> None:
 
 def backward(call: Call, grads: Grads, setting: int, path: Routines) -> None:
     """Only two of a backward's parts are serial, and they run side by side. So it takes more segments to pay."""
-    rule = segments.rule_for(setting, call, fewest=16 if path.maps else 32)
+    rule = segments.rule_for(setting, call, fewest=32)
     if rule is None:
         return path.backward(call, grads)
     table = segments.cut(replace(call, final=None), rule)
@@ -100,13 +99,3 @@ def _maps(call: Call, table: Segments, path: Routines) -> Tensor:
     for v, initial, final in zip(values, starts, results, strict=True):
         path.forward(replace(call, v=v, out=v.new_empty(v.shape), initial=initial, final=final))
     return maps
-
-
-def rewind_by(backward: Callable[[Call, Grads], None]) -> Callable[[Call, Tensor], None]:
-    return functools.partial(_rewind, backward)
-
-
-def _rewind(backward: Callable[[Call, Grads], None], call: Call, d_initial: Tensor) -> None:
-    rows = [x.new_empty(x.shape) for x in (call.q, call.k, call.v)]
-    gates = [x.new_empty(x.shape, dtype=torch.float32) for x in (call.g, call.beta)]
-    backward(replace(call, initial=torch.zeros_like(d_initial)), Grads._make((*rows, *gates, d_initial)))
