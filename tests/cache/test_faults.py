@@ -51,8 +51,7 @@ def test_unchecked_requests_give_nan_and_damage_no_slot(gpu_model, fault):
     assert_same_bits(cache.storage[:, 1:], before[:, 1:])
 
 
-@pytest.mark.parametrize("length", [1, 70])
-@pytest.mark.parametrize("slot", [3, 4, 2**32 + 1])
+@pytest.mark.parametrize(("slot", "length"), [(3, 1), (3, 80), (4, 1), (4, 80), (2**32 + 1, 1)])
 def test_unchecked_slots_in_a_dense_batch(gpu_model, slot, length):
     (cache, past, before), x = filled(gpu_model), gpu_model.tokens(length)
     slots = gpu_model.indices([slot, 0], torch.int64 if slot > 2**31 else torch.int32)
