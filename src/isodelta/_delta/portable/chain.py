@@ -35,11 +35,12 @@ def step(
     decay = tiles.load_decay(scales, tokens)
     keys: tl.tuple = ()
     sk, sq = None, None
+    rounded = states.rounded(state, dtype)
     for part in tl.static_range(len(state)):
         keys += (tiles.load_rows(k, k_stride, tokens, tiles.channels(part, K), K),)
         queries = tiles.load_rows(q, q_stride, tokens, tiles.channels(part, K), K)
-        sk = product(state[part], tl.trans(keys[part]), sk)
-        sq = product(state[part], tl.trans(queries), sq)
+        sk = product(rounded[part], tl.trans(keys[part]), sk)
+        sq = product(rounded[part], tl.trans(queries), sq)
     key_scale, query_scale = tiles.load_pair(scales + tiles.READ_SCALES, tokens)
     residual = tiles.add_transposed(sk * key_scale[None, :], values).to(dtype)
 

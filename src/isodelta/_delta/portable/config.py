@@ -38,8 +38,9 @@ def prepare(gpu: Gpu, dtype: torch.dtype) -> dict[str, int]:
     return {"num_stages": 1} | ({"maxnreg": 168} if gpu.generation and dtype != torch.float32 else {})
 
 
-def prepare_by_channel(gpu: Gpu, dtype: torch.dtype) -> tuple[Blocks, dict[str, int]]:
-    return Blocks(32, 4, 1), prepare(gpu, dtype)
+def level_stages(gpu: Gpu, dtype: torch.dtype) -> int:
+    """For KDA's prepare."""
+    return 2 if gpu.generation and dtype != torch.float32 else 1
 
 
 @functools.cache
@@ -72,7 +73,3 @@ def gradients(gpu: Gpu, dtype: torch.dtype, key_dim: int, value_dim: int, per_ch
     if per_channel or gpu.generation is None or max(key_dim, value_dim) <= 64:
         return Blocks(64, 4, 2 if gpu.generation == 9 else 1)
     return Blocks(64, 8, 3 if gpu.generation == 9 else 1)
-
-
-def decays(gpu, dtype):
-    return 32, 1

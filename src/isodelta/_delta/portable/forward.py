@@ -97,6 +97,7 @@ def run_prepare(
     tile_table: Tensor,
     start: int,
     size: int,
+    tuned: Launcher | None = None,
 ) -> None:
     form, (_, length, heads, key_dim), v_heads = call.gates, q.shape, call.v.shape[2]
     grid = (min(size // TILE + call.sequences, len(tile_table) - start // TILE) * v_heads, 1, 1)
@@ -110,9 +111,10 @@ def run_prepare(
     gpu = config.gpu_of(q.device)
     if decayed is None:
         _prepare(grid, *arguments, form.linear, key_dim, **config.prepare(gpu, q.dtype))
+    elif tuned is None:
+        _prepare_by_channel(grid, *decayed, *arguments, key_dim, config.level_stages(gpu, q.dtype), num_stages=1)
     else:
-        blocks, options = config.prepare_by_channel(gpu, q.dtype)
-        _prepare_by_channel(grid, *decayed, *arguments, key_dim, blocks.width, blocks.stages, **options)
+        tuned(grid, *decayed, *arguments)
 
 
 def make_plan(call: Call) -> tuple[Tensor, Tensor]:

@@ -9,8 +9,9 @@ from isodelta._core.launch import Launcher
 from isodelta._delta.call import Call
 from isodelta._delta.gates import sigmoid, softplus
 from isodelta._delta.grads import Grads
+from isodelta._delta.portable import forward, tiles
 
-ROWS, COLUMNS, PARTS = map(tl.constexpr, (32, 32, 256))  # of a block; and the most blocks that share a column
+PARTS = tl.constexpr(256)  # the most blocks that share a column
 
 
 @triton.jit
@@ -19,7 +20,7 @@ def _scaled(gradient: tl.tensor, slope: tl.tensor) -> tl.tensor:
     return tl.where(gradient == 0.0, 0.0, gradient * slope)
 
 
-@triton.jit(do_not_specialize=range(9, 23))
+@triton.jit(do_not_specialize=range(9, 20))
 def to_logits(
     d_decay: tl.tensor,
     d_strength: tl.tensor,
@@ -33,42 +34,47 @@ def to_logits(
     g_batch: tl.int64,
     g_token: tl.int64,
     g_head: tl.int64,
-    g_channel: tl.int64,
     beta_batch: tl.int64,
     beta_token: tl.int64,
     beta_head: tl.int64,
     a_log_head: tl.int64,
     bias_head: tl.int64,
-    bias_channel: tl.int64,
-    rows: tl.int64,
+    batch_size: tl.int64,
     length: tl.int64,
     v_heads: tl.int32,
-    channels: tl.int32,
     lower_bound: tl.tensor | None,
     beta_scale: tl.tensor | None,
+    CHANNELS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> None:
     """A column is a head of beta, and a head's channel of g. `parts` gets each block's sums for A_log and dt_bias."""
-    column, columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :], v_heads * channels
-    head, channel, inside = column // channels, column % channels, column < columns
+    column, columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :], v_heads * CHANNELS
+    head, channel, inside = column // CHANNELS, column % CHANNELS, column < columns
     by_rate, by_bias = tl.zeros([ROWS, COLUMNS], tl.float32), tl.zeros([ROWS, COLUMNS], tl.float32)
-    for first in range(tl.program_id(1) * ROWS, rows, tl.num_programs(1) * ROWS):
-        row = first + tl.arange(0, ROWS)[:, None].to(tl.int64)
-        batch, token = row // length, row % length
-        if d_beta is not None:
-            mask = (row < rows) & (column < v_heads)
+    if a_log is not None:
+        rate = tl.exp(tl.load(a_log + head * a_log_head, inside).to(tl.float32))
+    if dt_bias is not None:
+        dt_bias = tl.load(dt_bias + head * bias_head + channel, inside).to(tl.float32)
+    steps = tl.cdiv(length, ROWS)
+    for step in range(tl.program_id(1), batch_size * steps, tl.num_programs(1)):
+        batch, token = step // steps, step % steps * ROWS + tl.arange(0, ROWS)[:, None]
+        row = batch * length + token
+        if d_beta is not None and tl.program_id(0) * COLUMNS < v_heads:
+            mask = (token < length) & (column < v_heads)
             d_x = tl.load(d_strength + row * v_heads + column, mask)
             if beta_scale is not None:
                 x = tl.load(beta + batch * beta_batch + token * beta_token + column * beta_head, mask).to(tl.float32)
                 d_x = _scaled(d_x, beta_scale * sigmoid(x) * sigmoid(-x))
             tl.store(d_beta + row * v_heads + column, d_x.to(d_beta.dtype.element_ty), mask)
         if d_g is not None:
-            mask = (row < rows) & inside
-            d_x = tl.load(d_decay + row * columns + column, mask, 0.0)
+            live = (token < length) & inside
+            d_x = tl.load(d_decay + row * columns + column, live, 0.0)
             if a_log is not None:
-                x = tl.load(g + batch * g_batch + token * g_token + head * g_head + channel * g_channel, mask)
-                x, rate = x.to(tl.float32), tl.exp(tl.load(a_log + head * a_log_head, inside).to(tl.float32))
+                at = tiles.first_row(g, (g_batch, g_token, g_head), batch, token, head, CHANNELS)
+                x = tl.load(at + channel, live).to(tl.float32)
                 if dt_bias is not None:
-                    x += tl.load(dt_bias + head * bias_head + channel * bias_channel, inside).to(tl.float32)
+                    x += dt_bias
                 if lower_bound is None:
                     by_rate += _scaled(d_x, -rate * softplus(x))
                     d_x = _scaled(d_x, -rate * sigmoid(x))
@@ -76,7 +82,7 @@ def to_logits(
                     d_x = _scaled(d_x, lower_bound * rate * sigmoid(rate * x) * sigmoid(-rate * x))
                     by_rate += _scaled(d_x, x)
                 by_bias += d_x
-            tl.store(d_g + row * columns + column, d_x.to(d_g.dtype.element_ty), mask)
+            tl.store(d_g + row * columns + column, d_x.to(d_g.dtype.element_ty), live)
     if a_log is not None:
         parts += 2 * tl.program_id(1) * columns + column
         tl.store(parts, tl.sum(by_rate, 0)[None, :], inside)
@@ -108,15 +114,16 @@ def through_gates(call: Call, grads: Grads) -> tuple[Tensor, Tensor, Tensor | No
     d_beta = _target(call.beta, grads.beta, form.beta_scale is not None)
     d_rate, d_bias = (None if x is None else x.new_empty(x.shape) for x in (form.A_log, form.dt_bias))
     if d_g is not None or d_beta is not None:
-        channels = call.k.shape[3] if call.per_channel else 1
-        count = min(max(triton.cdiv(batch * length, ROWS.value), 1), PARTS.value)
+        g, dt_bias = forward.gate_inputs(call)
+        channels, rows, columns = (g.shape[3], 8, 128) if call.per_channel else (1, 32, 32)
+        count = min(max(batch * triton.cdiv(length, rows), 1), PARTS.value)
         parts = None if d_rate is None else grads.g.new_empty(count, 2, v_heads, channels)
         _to_logits(
-            (triton.cdiv(v_heads * channels, COLUMNS.value), count, 1),
-            *(grads.g, grads.beta, call.g, call.beta, form.A_log, form.dt_bias, d_g, d_beta, parts),
-            *(*_strides(call.g, 4), *call.beta.stride(), *_strides(form.A_log, 1), *_strides(form.dt_bias, 2)),
-            *(batch * length, length, v_heads, channels),
-            *(None if x is None else float(x) for x in (form.lower_bound, form.beta_scale)),
+            (triton.cdiv(v_heads * channels, columns), count, 1),
+            *(grads.g, grads.beta, g, call.beta, form.A_log, dt_bias, d_g, d_beta, parts),
+            *(forward.row_strides(g) if call.per_channel else g.stride()),
+            *(*call.beta.stride(), *map(forward.first_stride, (form.A_log, dt_bias)), batch, length, v_heads),
+            *(forward.as_float(form.lower_bound), forward.as_float(form.beta_scale), channels, rows, columns),
         )
         if parts is not None:
             _to_parameters((v_heads, 1, 1), parts, d_rate, d_bias, count, channels)
@@ -128,7 +135,3 @@ def _target(x: Tensor, gradient: Tensor, fused: bool) -> Tensor | None:
     if x.dtype != torch.float32:
         return x.new_empty(x.shape)
     return gradient if fused else None
-
-
-def _strides(x: Tensor | None, count: int) -> tuple[int, ...]:
-    return (*(() if x is None else x.stride()), *[0] * count)[:count]

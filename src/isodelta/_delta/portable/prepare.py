@@ -134,7 +134,7 @@ def prepare(
     LINEAR: tl.constexpr,
     K: tl.constexpr,
 ) -> None:
-    """Takes the tiles that begin in the window. With `extras` it serves the backward, and emits X for `update`."""
+    """Takes the tiles that begin in the window. With `extras` it serves the backward, and `update` is X in fp16."""
     head = tl.program_id(0) % v_heads
     row, start, tokens = load_tile(tile_table, window_start // TILE + tl.program_id(0) // v_heads)
     place = row * length + start - window_start
@@ -202,5 +202,5 @@ def prepare(
         tiles.store_pair(extras + own + 4, output_scale * q_unit, k_unit * k_kept, live)
 
     matrices += place * tiles.TRIANGLE
-    tiles.store_triangle(matrices, tokens, 0, update)
+    tiles.store_triangle(matrices if extras is None else matrices.to(tl.pointer_type(operand)), tokens, 0, update)
     tiles.store_triangle(matrices, tokens, 1, readout)

@@ -73,7 +73,7 @@ def constant(x: tl.tensor, K: tl.constexpr, BLOCK_V: tl.constexpr) -> tl.tuple:
 @triton.jit
 def read(state: tl.tuple, rows: tl.tensor, stride: int, tokens: tl.tensor, K: tl.constexpr) -> tl.tensor:
     """S rows^T."""
-    total = None
+    total, state = None, rounded(state, rows.dtype.element_ty)
     for part in tl.static_range(len(state)):
         keys = tiles.load_rows(rows, stride, tokens, tiles.channels(part, K), K)
         total = tiles.product(state[part], tl.trans(keys), total)
@@ -99,4 +99,13 @@ def decayed(state: tl.tuple, decays: tl.tensor, K: tl.constexpr) -> tl.tuple:
     for part in tl.static_range(len(state)):
         key = tiles.channels(part, K)
         result += (state[part] * tl.load(decays + key, key < K, 0.0)[None, :],)
+    return result
+
+
+@triton.jit
+def rounded(state: tl.tuple, dtype: tl.constexpr) -> tl.tuple:
+    """All parts before any product: where they pass through shared memory, one barrier then serves them all."""
+    result: tl.tuple = ()
+    for part in tl.static_range(len(state)):
+        result += (state[part].to(dtype),)
     return result

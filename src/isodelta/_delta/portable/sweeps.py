@@ -19,6 +19,7 @@ import triton
 import triton.language as tl
 
 from isodelta._delta.portable import plan, states, tiles
+from isodelta._delta.portable.prepare import power_of_two
 from isodelta._delta.portable.tiles import TILE, product
 
 
@@ -26,11 +27,22 @@ from isodelta._delta.portable.tiles import TILE, product
 def _read(state: tl.tuple, k: tl.tensor, stride: int, tokens: tl.tensor, K: tl.constexpr) -> tuple[tl.tensor, tl.tuple]:
     """S K^T, and the keys."""
     keys: tl.tuple = ()
-    total = None
+    total, state = None, states.rounded(state, k.dtype.element_ty)
     for part in tl.static_range(len(state)):
         keys += (tiles.load_rows(k, stride, tokens, tiles.channels(part, K), K),)
         total = product(state[part], tl.trans(keys[part]), total)
     return total, keys
+
+
+@triton.jit
+def _solve(rows: tl.tensor, inverse: tl.tensor) -> tl.tensor:
+    """rows inverse. Repeated keys make this cancel, so it takes fp16's digits, with each row scaled into its range."""
+    if inverse.dtype == tl.float32:
+        result = product(rows, inverse, None)
+    else:
+        size = power_of_two(tl.maximum(tl.max(tl.abs(rows), 1), 2.0**-100))[:, None] * 2.0**-14
+        result = product(rows * (1 / size), inverse, None) * size
+    return result
 
 
 @triton.jit
@@ -50,17 +62,18 @@ def _step(
     key_scale, query_scale = tiles.load_pair(scales + tiles.READ_SCALES, tokens)
     strength, write_scale = tiles.load_pair(scales + tiles.OTHER_SCALES, tokens)
     decay = tiles.load_decay(scales, tokens)
-    inverse = tiles.load_triangle(matrices, tokens, 0)
+    operand: tl.constexpr = tl.float32 if given.dtype == tl.float32 else tl.float16
+    inverse = tiles.load_triangle(matrices.to(tl.pointer_type(operand)), tokens, 0)
     read, keys = _read(state, k, strides[1], tokens, K)
     if REWIND:
         d_out = tiles.add_transposed(tl.zeros_like(read), given)
-        result = product(read * write_scale[None, :], inverse, None)
+        result = _solve(read * write_scale[None, :], inverse)
         result = product(d_out, tiles.load_triangle(matrices, tokens, 1), result)
         written = result * (strength * key_scale)[None, :]
         d_out *= query_scale[None, :]
     else:
         residual = tiles.add_transposed(read * key_scale[None, :], given)
-        result = product(residual * strength[None, :], tl.trans(inverse), None)
+        result = _solve(residual * strength[None, :], tl.trans(inverse))
         written = result * write_scale[None, :]
     advanced: tl.tuple = ()
     for part in tl.static_range(len(state)):

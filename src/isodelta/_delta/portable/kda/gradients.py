@@ -48,14 +48,14 @@ def _add_level(
     q: tl.tensor,
     k: tl.tensor,
     g: tl.tensor,
-    by_scores: tl.tensor,
-    by_overlaps: tl.tensor,
+    matrices: tl.tuple,
     ones: tl.tensor,
     level: int,
     dtype: tl.constexpr,
 ) -> tl.tuple:
-    """`totals` are dq, dk and dg. The matrices are symmetric, so one product serves the tokens on both sides of a cut."""
+    """`totals` are dq, dk and dg. The matrices are symmetric, so a product serves both sides of a cut."""
     d_q, d_k, d_g = totals
+    by_scores, by_overlaps = matrices
     i, j = levels.pairs(len(ones.shape) == 3)
     weight = levels.weights(tl.where(levels.span(i, j, level), ones, 0.0), g)
     spanned = tl.where(levels.span(j, i, level), ones, 0.0)
@@ -122,8 +122,6 @@ def gradients(
     K: tl.constexpr,
     V: tl.constexpr,
     BLOCK: tl.constexpr,
-    WIDTH: tl.constexpr,
-    STAGES: tl.constexpr,
 ) -> None:
     """Turns `z` into dv. `d_q` and `d_k` have a row for each value head."""
     head = tl.program_id(0) % v_heads
@@ -177,22 +175,27 @@ def gradients(
     near_scores, near_overlaps = _load_near(matrices, tokens, 0), _load_near(matrices, tokens, 1)
     far_ones, near_ones = tl.full([TILE, TILE], 1.0, tl.float32), tl.fma(near_scores, 0.0, 1.0)
     own = tl.load(*tiles.triangle(matrices, tokens, i, i, 0), 0.0).to(tl.float32)
-    for first_key in tl.range(0, K, WIDTH, num_stages=STAGES, disable_licm=dtype == tl.float32):  # to fit in memory
-        key = first_key + tl.arange(0, WIDTH)
+    for first_key in tl.range(0, K, levels.WIDTH, num_stages=1):
+        key = first_key + tl.arange(0, levels.WIDTH)
         logs = levels.load_gates(g, g_token, tokens, key, a_log, dt_bias, lower_bound, operand, K)
         queries, keys = levels.load_rows(q, q_token, tokens, key, K), levels.load_rows(k, k_token, tokens, key, K)
         decay = levels.weights(j <= i, logs)
         os = levels.load_rows(d_q, key_step, tokens, key, K) * decay
         zs = levels.load_rows(d_k, key_step, tokens, key, K) * decay
         ys = levels.load_rows(d_g, key_step, tokens, key, K) * levels.weights(j > i, logs)
-        d_gates = tl.broadcast_to(tl.load(decays + key, key < K, 0.0)[None, :], [TILE, WIDTH])
+        d_gates = tl.broadcast_to(tl.load(decays + key, key < K, 0.0)[None, :], [TILE, levels.WIDTH])
         d_gates = product((i <= j).to(dtype), tl.fma(os, queries, zs * keys).to(dtype), d_gates)
         d_gates = product((i > j).to(dtype), (ys * keys).to(dtype), d_gates)
         totals = (tl.fma(own, keys, os), tl.fma(own, queries, zs + ys), d_gates)
-        totals = _add_level(totals, queries, keys, logs, far_scores, far_overlaps, far_ones, 5, dtype)
-        totals = _add_level(totals, queries, keys, logs, far_scores, far_overlaps, near_ones, 4, dtype)
+        far, near = (far_scores, far_overlaps), (near_scores, near_overlaps)
+        if dtype == tl.float32:  # in a loop, since each level's matrices would not all fit in shared memory
+            for level in range(levels.BLOCK_LEVELS, levels.LEVELS):
+                totals = _add_level(totals, queries, keys, logs, far, far_ones, level, dtype)
+        else:
+            totals = _add_level(totals, queries, keys, logs, far, far_ones, levels.LEVELS - 1, dtype)
+            totals = _add_level(totals, queries, keys, logs, far, near_ones, levels.BLOCK_LEVELS, dtype)
         for level in range(levels.BLOCK_LEVELS):
-            totals = _add_level(totals, queries, keys, logs, near_scores, near_overlaps, near_ones, level, dtype)
+            totals = _add_level(totals, queries, keys, logs, near, near_ones, level, dtype)
         tiles.store_rows(d_q, key_step, tokens, key, totals[0], K)
         tiles.store_rows(d_k, key_step, tokens, key, totals[1], K)
         tiles.store_rows(d_g, key_step, tokens, key, totals[2], K)

@@ -12,6 +12,7 @@ from isodelta._delta.portable import tiles
 from isodelta._delta.portable.tiles import TILE, product
 
 BLOCK, BLOCK_LEVELS, LEVELS = tl.constexpr(16), tl.constexpr(4), tl.constexpr(6)
+WIDTH = tl.constexpr(32)  # key channels at a time; more do not fit in registers
 GAIN = tl.constexpr(256.0)  # lifts weak gates out of fp16's subnormal range, and leaves GATE_FLOOR finite
 
 

@@ -82,10 +82,9 @@ def prepare(
     window_start: tl.int64,
     window_size: tl.int64,
     K: tl.constexpr,
-    WIDTH: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    """Takes the tiles that begin in the window, WIDTH key channels at a time.
+    """Takes the tiles that begin in the window.
 
     With `extras` it serves the backward. Then diag(beta) is left out, and X' = diag(beta)^-1 X diag(beta) is added.
     """
@@ -120,8 +119,8 @@ def prepare(
     # The levels.
     far = tl.zeros([TILE, TILE], tl.float32)
     near = tl.zeros([TILE // levels.BLOCK, levels.BLOCK, levels.BLOCK], tl.float32)
-    for first_key in tl.range(0, K, WIDTH, num_stages=STAGES):
-        key = first_key + tl.arange(0, WIDTH)
+    for first_key in tl.range(0, K, levels.WIDTH, num_stages=STAGES):
+        key = first_key + tl.arange(0, levels.WIDTH)
         logs = levels.load_gates(g, g_token, tokens, key, a_log, dt_bias, lower_bound, operand, K)
         q_rows = levels.load_rows(q, q_token, tokens, key, K) * q_power[:, None]
         k_rows = levels.load_rows(k, k_token, tokens, key, K) * k_power[:, None]
