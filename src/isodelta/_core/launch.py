@@ -78,6 +78,8 @@ class Launcher:
 
 
 def _launch(run: Any, device: int, maps: list[tuple[int, dict[str, Any]]], values: list[Any]) -> None:
+    if maps:  # encoding one needs a context, which a new thread lacks
+        torch.cuda.set_device(device)
     for i, fields in maps:
         address, values[i] = values[i], object.__new__(TensorDescriptor)
         values[i].__dict__ = fields | {"base": SimpleNamespace(data_ptr=address.__index__)}
