@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from isodelta._core import library, plans
+from isodelta._core import library, plans, rows
 from isodelta._linear import cpu
 
 
@@ -38,9 +38,6 @@ def forward(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return y
 
 
-forward_op = library.define("linear(Tensor x, Tensor weight, Tensor? bias) -> Tensor", forward, _allocate)
-
-
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     x, weight, bias = inputs
     ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)  # a frozen layer keeps no activations
@@ -57,23 +54,11 @@ def _differentiate(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
     )
 
 
-torch.library.register_autograd("isodelta::linear", _differentiate, setup_context=_save)
+forward_op = rows.define_differentiable(
+    "linear(Tensor x, Tensor weight, Tensor? bias) -> Tensor", forward, _allocate, _save, _differentiate
+)
 _planned_forward = plans.planned(forward)
 
 
-class _Eager(torch.autograd.Function):
-    """The operator's autograd without the dispatcher's host time."""
-
-    @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> Tensor:
-        y = _planned_forward(*inputs)
-        _save(ctx, inputs, y)
-        return y
-
-    backward = staticmethod(_differentiate)
-
-
 def apply(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if not library.needs_dispatch(x, weight, bias):
-        return _planned_forward(x, weight, bias)
-    return (forward_op if library.needs_dispatch(x, weight, bias, autograd=False) else _Eager.apply)(x, weight, bias)
+    return (forward_op if library.needs_dispatch(x, weight, bias) else _planned_forward)(x, weight, bias)
