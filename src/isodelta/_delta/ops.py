@@ -17,13 +17,11 @@ Path = Literal["cpu", "portable", "hopper"]
 
 
 @functools.cache
-def choose_path(
-    device: torch.device, dtype: torch.dtype, key_dim: int, value_dim: int, per_channel: bool = False
-) -> Path:
+def choose_path(device: torch.device, dtype: torch.dtype, key_dim: int, value_dim: int) -> Path:
     """Nothing else may take part in this choice: the paths' bits differ."""
     if device.type != "cuda":
         return "cpu"
-    tuned = dtype != torch.float32 and key_dim == value_dim == 128 and not per_channel
+    tuned = dtype != torch.float32 and key_dim == value_dim == 128
     if tuned and torch.version.hip is None and torch.cuda.get_device_capability(device) == (9, 0):
         from isodelta._delta.hopper import releases
 
@@ -55,7 +53,7 @@ def _routines(path: Path, per_channel: bool) -> split.Routines:
 
 
 def path_of(call: Call) -> Path:
-    return choose_path(call.q.device, call.q.dtype, call.q.shape[3], call.v.shape[3], call.per_channel)
+    return choose_path(call.q.device, call.q.dtype, call.q.shape[3], call.v.shape[3])
 
 
 def run(call: Call, segment: int = 0) -> None:

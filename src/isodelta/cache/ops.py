@@ -28,7 +28,7 @@ def format_on(
     conv_width: int | None,
     max_drafts: int,
 ) -> str:
-    path = delta_ops.choose_path(device, dtype, key_dim, value_dim, rule == "kda")
+    path = delta_ops.choose_path(device, dtype, key_dim, value_dim)
     return history.format_of(path, rule, dtype, group, key_dim, value_dim, conv_width or 0, max_drafts)
 
 
