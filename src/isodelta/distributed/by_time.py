@@ -78,13 +78,13 @@ def _enter(context: Context, links: _Links, call: Arguments) -> tuple[Tensor, Te
     """The maps that this rank scans, and the states that enter its pieces."""
     assert call.initial is not None
     _, v_heads, key_dim, value_dim = call.initial.shape
+    path = ops.routines_of(call_on(context, call._replace(initial=None), [], call.v))
     own = [call.initial.new_empty(0, v_heads, key_dim, value_dim + key_dim)]
-    for pieces in _runs(links.leaving.own):
-        part = call_on(context, call, pieces, call.v)
-        own.append(split.transfer(part, ops.routines_of(part)))
+    own += [split.transfer(call_on(context, call, pieces, call.v), path) for pieces in _runs(links.leaving.own)]
     maps = exchange.to_heads(context, torch.cat(own), *links.leaving.counts)[links.order]
     states = maps.new_zeros(len(maps) + len(context.chains), maps.shape[1], key_dim, value_dim)
-    scan.advance(maps, links.firsts, states)
+    if states.numel():  # the ranks may outnumber the heads
+        path.advance(maps, links.firsts, states)
     return maps, exchange.to_rows(context, states[links.entering.rows], *links.entering.counts)
 
 

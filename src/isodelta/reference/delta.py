@@ -21,6 +21,7 @@ def gated_delta_rule(
     initial_state: Tensor | None = None,
     output_final_state: bool = False,
     state_v_first: bool = False,
+    split_time: bool | int = False,
 ) -> tuple[Tensor, Tensor | None]:
     """`isodelta.gated_delta_rule`, with the same arguments, computed and returned in float64."""
     options = {"scale": scale, "normalize_qk": normalize_qk, "gates": gates, "cu_seqlens": cu_seqlens}
@@ -42,6 +43,7 @@ def kimi_delta_attention(
     initial_state: Tensor | None = None,
     output_final_state: bool = False,
     state_v_first: bool = False,
+    split_time: bool | int = False,
 ) -> tuple[Tensor, Tensor | None]:
     """`isodelta.kimi_delta_attention`, with the same arguments, computed and returned in float64."""
     q, k, v, g, beta = (x.double() for x in (q, k, v, g, beta))
