@@ -78,13 +78,15 @@ def _run_tiles(
     dtype: gl.constexpr,
     BLOCKS: gl.constexpr,
 ) -> gl.tensor:
+    # With checkpoints a pair lacks the registers for the fast step, and waits for memory anyway.
+    LEAN: gl.constexpr = BLOCKS == 1 or (BLOCKS == 2 and states.checkpoints is not None)
     if first < end:
-        if BLOCKS != 1:
+        if not LEAN:
             ahead = _load_ahead(first, half, dtype, BLOCKS)
         for t in range(first, end):
             store_checkpoint(states, piece, half, piece.start + 64 * (t - first), state)
             tile = _inputs(t, half, BLOCKS)
-            if BLOCKS == 1:
+            if LEAN:
                 s = narrow(state, dtype)
                 buffers.wait(READY, t, BLOCKS)
                 state = chain.lean_step(state, s, tile)

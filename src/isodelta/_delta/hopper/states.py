@@ -6,7 +6,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from isodelta._delta.hopper import ptx
-from isodelta._delta.hopper.fragments import BLOCK, indices, own_block
+from isodelta._delta.hopper.fragments import BLOCK, cut, indices, narrow, own_block
 from isodelta._delta.hopper.schedule import FAULTY, LIVE, PADDING, Piece, Slots, Stretch, index
 from isodelta._delta.hopper.step import spans, stored
 from isodelta._delta.hopper.step.stored import Storage
@@ -46,9 +46,9 @@ def _own_elements(half: gl.tensor) -> gl.tuple:
 
 @gluon.jit
 def _locate(pool: Pool, slot: gl.tensor, head: gl.tensor, half: gl.tensor) -> gl.tuple:
-    """The pointers, and whether the first is aligned to two elements."""
+    """The pointers, and whether the first is aligned to eight bytes."""
     base = pool.pointer + slot.to(gl.int64) * pool.slot_stride + head.to(gl.int64) * pool.head_stride
-    aligned = base.to(gl.int64) & (base.dtype.element_ty.primitive_bitwidth // 4 - 1) == 0
+    aligned = base.to(gl.int64) & 7 == 0
     value, key, value_steps, key_steps = _own_elements(half)
     base += value.to(gl.int64) * pool.value_stride + key.to(gl.int64) * pool.key_stride
     return base + (value_steps.to(gl.int64) * pool.value_stride + key_steps.to(gl.int64) * pool.key_stride), aligned
@@ -57,7 +57,7 @@ def _locate(pool: Pool, slot: gl.tensor, head: gl.tensor, half: gl.tensor) -> gl
 @gluon.jit
 def _load(pool: Pool, slot: gl.tensor, head: gl.tensor, half: gl.tensor) -> gl.tensor:
     pointers, aligned = _locate(pool, slot, head, half)
-    if pool.key_stride == 1 and pool.value_stride % 2 == 0 and aligned:
+    if pool.key_stride == 1 and pool.value_stride % 4 == 0 and aligned:
         state = ptx.load_global(pointers, True).to(gl.float32)
     else:
         state = ptx.load_global(pointers, False).to(gl.float32)
@@ -65,10 +65,28 @@ def _load(pool: Pool, slot: gl.tensor, head: gl.tensor, half: gl.tensor) -> gl.t
 
 
 @gluon.jit
+def _store_fours(pointers: gl.tensor, x: gl.tensor) -> None:
+    """Neighbouring lanes trade pairs, so that each store fills whole sectors. Half a sector costs L2 a read too."""
+    text: gl.constexpr = """{ .reg .pred odd; .reg .b32 a, b; setp.ne.b32 odd, $20, 0;
+        selp.b32 a, $8, $10, odd; shfl.sync.bfly.b32 b, a, 1, 31, -1;
+        selp.b32 a, b, $8, odd; selp.b32 b, $10, b, odd; st.global.v2.b32 [$12], {a, b};
+        selp.b32 a, $9, $11, odd; shfl.sync.bfly.b32 b, a, 1, 31, -1;
+        selp.b32 a, b, $9, odd; selp.b32 b, $11, b, odd; st.global.v2.b32 [$14], {a, b}; }"""
+    odd = ptx.thread_here() & 1
+    strips, addresses = cut(x), cut(pointers + 6 * odd)
+    for j in gl.static_range(8):
+        operands = narrow(strips[j], pointers.dtype.element_ty), addresses[j].to(gl.int64), odd
+        gl.inline_asm_elementwise(text, "=r," * 8 + "r," * 4 + "l," * 8 + "r" + ",r" * 7, operands, gl.int32, False, 8)
+
+
+@gluon.jit
 def _store(pool: Pool, slot: gl.tensor, head: gl.tensor, half: gl.tensor, state: gl.tensor) -> None:
     pointers, aligned = _locate(pool, slot, head, half)
-    if pool.key_stride == 1 and pool.value_stride % 2 == 0 and aligned:
-        ptx.store_global(pointers, state, True)
+    if pool.key_stride == 1 and pool.value_stride % 4 == 0 and aligned:
+        if pool.pointer.dtype.element_ty == gl.float32:
+            ptx.store_global(pointers, state, True)
+        else:
+            _store_fours(pointers, state)
     else:
         ptx.store_global(pointers, state, False)
 
