@@ -51,7 +51,7 @@ def test_compiles_with_the_state_spread_over_the_threads(target, call, key_dim, 
     from isodelta._delta.pool.recurrent import kernel
 
     monkeypatch.setattr(recurrent, "run", kernel.forward)
-    monkeypatch.setattr(kernel, "_can_overlap", lambda _: target in ("sm_90", "sm_100"))
+    monkeypatch.setattr(kernel.launch, "from_hopper_on", lambda _: target in ("sm_90", "sm_100"))
     model = Model(torch.device("cpu"), torch.bfloat16, key_dim, 128)
     with compiling_for(target) as kernels:
         call(model, model.logits(2), model.indices([1]))

@@ -62,7 +62,7 @@ def pairwise_sum(x: tl.tensor, VECTOR: tl.constexpr) -> tl.tensor:
     threads = _tree(columns(tl.reshape(x, (x.numel // HELD, HELD))))
     warps = add_neighbours(tl.reshape(threads, (threads.numel // LANES, LANES)))
     warps = tl.reshape(warps, (M, warps.numel // M))
-    if warps.shape[1] > 1 and warps.numel > 32:  # too many for every thread to hold
+    if warps.shape[1] > 1 and warps.numel > 64:  # too many for every thread to hold
         total = add_neighbours(warps)
     else:
         total = _tree(columns(warps))[:, None]
@@ -98,3 +98,21 @@ def sigmoid(x: tl.tensor) -> tl.tensor:
     """Within a few ulps, in a third of `tl.sigmoid`'s instructions, most of which guard against subnormals."""
     root = tl.rsqrt(1.0 + tl.exp2(x * -1.4426950408889634))
     return root * root
+
+
+# These start data on its way to the L2 cache, without holding registers. They need an NVIDIA GPU from Hopper on.
+
+
+@triton.jit
+def prefetch_lines(pointers: tl.tensor, mask: tl.tensor) -> None:
+    CODE: tl.constexpr = "{ .reg .pred p; setp.ne.u32 p, $2, 0; @p prefetch.global.L2 [$1]; mov.u32 $0, 0; }"
+    tl.inline_asm_elementwise(CODE, "=r,l,r", [pointers, mask.to(tl.int32)], tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
+def prefetch_stretch(start: tl.tensor, count: tl.tensor) -> None:
+    """`count` elements, by one thread of the program."""
+    CODE: tl.constexpr = """{ .reg .pred p; mov.u32 $0, %tid.x; setp.eq.u32 p, $0, 0; setp.gt.and.s32 p, $2, 0, p;
+        @p cp.async.bulk.prefetch.L2.global [$1], $2; }"""
+    size = count * (start.dtype.element_ty.primitive_bitwidth // 8) & -16
+    tl.inline_asm_elementwise(CODE, "=&r,l,r", [start.to(tl.int64) & -16, size], tl.int32, is_pure=False, pack=1)

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from isodelta._core import tiles
+from isodelta._core import launch, tiles
 from isodelta._core.launch import Launcher
 from isodelta._delta import call, gates
 from isodelta._delta.pool.recurrent.steps import Steps
@@ -15,19 +15,20 @@ from isodelta._delta.pool.recurrent.steps import Steps
 EPSILON = tl.constexpr(call.EPSILON)
 WARP_FLOATS = 1024  # of the state
 SCAN = tl.constexpr(32)  # tokens checked or filled at a time
+FEW = tl.constexpr(2048)  # programs, up to which latency and not bandwidth sets the time
 NAN = tl.constexpr(0x7FC00000)
 
 
 @triton.jit
-def _row_sums(x: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
-    """[R, 2^BITS] to [R, 1, ..., 1], adding neighbours pairwise.
+def _row_sums(x: tl.tensor, BITS: tl.constexpr, HELD_BITS: tl.constexpr) -> tl.tensor:
+    """[R, 2^BITS] to [R, 1, ..., 1], adding neighbouring channels pairwise.
 
     `tl.sum` would take its order from the tensors' alignment. And a pairwise sum that drops axes loses the layout,
     which the compiler would then force on the state, with a whole row in every thread.
     """
     cube = tl.reshape(x, (x.shape[0],) + (2,) * BITS)
-    for axis in tl.static_range(BITS, 0, -1):
-        cube = tl.sum(cube, axis, keep_dims=True)
+    for level in tl.static_range(BITS):
+        cube = tl.sum(cube, BITS - (level + BITS - HELD_BITS) % BITS, keep_dims=True)
     return cube
 
 
@@ -38,8 +39,8 @@ def _spread(sums: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _normalized(x: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
-    return x * _spread(tl.rsqrt(_row_sums(x * x, BITS) + EPSILON), BITS)
+def _normalized(x: tl.tensor, BITS: tl.constexpr, HELD_BITS: tl.constexpr) -> tl.tensor:
+    return x * _spread(tl.rsqrt(_row_sums(x * x, BITS, HELD_BITS) + EPSILON), BITS)
 
 
 @triton.jit
@@ -48,18 +49,37 @@ def _repeat(x: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _first_fault(cu_seqlens: tl.tensor, count: int, tokens: int) -> tl.tensor:
-    """The first of `count` sequences whose offsets are negative, fall or pass `tokens`; `count` if none does.
+def _faults(cu_seqlens: tl.tensor, n: tl.tensor, count: int, tokens: int) -> tl.tensor:
+    """n where that sequence's offsets are negative, fall or pass `tokens`, and elsewhere `count`."""
+    start, stop = tl.load(cu_seqlens + n, n < count, 0), tl.load(cu_seqlens + n + 1, n < count, 0)
+    return tl.where((start < 0) | (stop < start) | (stop > tokens), n, count)
+
+
+@triton.jit
+def _first_fault(cu_seqlens: tl.tensor, found: tl.tensor, count: int, tokens: int) -> tl.tensor:
+    """The least of `_faults` for `count` sequences, given those `found` among the first SCAN.
 
     Every program runs this, so it counts in 32 bits: in 64 it would take a third more registers.
     """
-    found = tl.zeros((8 * SCAN,), tl.int32) + count
-    for first in range(0, count, 8 * SCAN):
-        n = first + tl.arange(0, 8 * SCAN)
-        start = tl.load(cu_seqlens + n, n < count, 0)
-        stop = tl.load(cu_seqlens + n + 1, n < count, 0)
-        found = tl.minimum(found, tl.where((start < 0) | (stop < start) | (stop > tokens), n, count))
+    for first in range(SCAN, count, 4 * SCAN):
+        for i in tl.static_range(4):
+            found = tl.minimum(found, _faults(cu_seqlens, first + i * SCAN + tl.arange(0, SCAN), count, tokens))
     return tl.min(found)
+
+
+@triton.jit
+def _fill_margins(out: tl.tensor, mask: tl.tensor, stride: int, cu_seqlens: tl.tensor, good: int, ends: tl.tensor,
+                  tokens: int) -> None:  # fmt: skip
+    """The rows before and after the `good` first sequences: zero if the batch `ends` there, and otherwise NaN."""
+    first, last = tl.load(cu_seqlens), tl.load(cu_seqlens + good)
+    sound = (first >= 0) & (first <= tokens)
+    _fill(out, mask, stride, 0, tl.where(sound, first, 0), 0.0)
+    _fill(out, mask, stride, tl.where(sound, last, 0), tokens, tl.where(ends, 0.0, _nan()))
+
+
+@triton.jit
+def _nan() -> tl.tensor:
+    return tl.full((), NAN, tl.int32).to(tl.float32, bitcast=True)
 
 
 @triton.jit
@@ -83,6 +103,28 @@ def _slot(table: tl.tensor | None, place: tl.tensor, n: tl.tensor, FIRST_SLOT: t
 @triton.jit
 def _tile(states: tl.tensor, head: tl.tensor, rows: tl.tensor, columns: tl.tensor, STRIDES: tl.constexpr) -> tl.tensor:
     return states + head * STRIDES[0] + rows.to(tl.int64) * STRIDES[2] + columns.to(tl.int64) * STRIDES[1]
+
+
+@triton.jit
+def _prefetch(
+    states: tl.tensor, head: tl.tensor, top: tl.tensor, V: tl.constexpr, K: tl.constexpr, BV: tl.constexpr,
+    BK: tl.constexpr, STRIDES: tl.constexpr,
+) -> None:  # fmt: skip
+    """One element of each cache line of a tile."""
+    LINE: tl.constexpr = 1024 // states.dtype.element_ty.primitive_bitwidth
+    DOWN: tl.constexpr = min(LINE, BV) if STRIDES[2] == 1 else 1
+    ACROSS: tl.constexpr = min(LINE, BK) if STRIDES[1] == 1 else 1
+    rows, columns = top + DOWN * tl.arange(0, BV // DOWN)[:, None], ACROSS * tl.arange(0, BK // ACROSS)[None, :]
+    tiles.prefetch_lines(_tile(states, head, rows, columns, STRIDES), (rows < V) & (columns < K))
+
+
+@triton.jit
+def _token(inputs: tl.tuple, t: tl.tensor, wanted: tl.tensor) -> tl.tuple:
+    values: tl.tuple = ()
+    for i in tl.static_range(len(inputs)):
+        pointers, stride, mask = inputs[i]
+        values += (tl.load(pointers + t * stride, mask & wanted, 0.0),)
+    return values
 
 
 @triton.jit
@@ -121,16 +163,18 @@ def _recur(
     HV: tl.constexpr, GROUP: tl.constexpr, K: tl.constexpr, V: tl.constexpr, BITS: tl.constexpr, BV: tl.constexpr,
     COPIES: tl.constexpr, NORMALIZE: tl.constexpr, PER_CHANNEL: tl.constexpr, ROUND_BETA: tl.constexpr,
     FIRST_SLOT: tl.constexpr, SLOT_PER_TOKEN: tl.constexpr, OVERLAP: tl.constexpr, ONE_TOKEN: tl.constexpr,
+    HELD_BITS: tl.constexpr,
 ) -> None:
     # fmt: on
-    """A suffix names the axis of a stride. A packed call has one more sequence, which fills the rows that are left."""
+    """A suffix names the axis of a stride. The last sequence of a packed call also fills the rows that are left."""
     BK: tl.constexpr = 1 << BITS
     BLOCKS: tl.constexpr = (V + BV - 1) // BV
     program = tl.program_id(0)
     n, head = (program // (BLOCKS * HV)).to(tl.int64), (program // BLOCKS % HV).to(tl.int64)
     rows, columns = program % BLOCKS * BV + tl.arange(0, BV)[:, None], tl.arange(0, BK)[None, :]
+    if HELD_BITS > 0:  # a thread holds columns that lie far apart; let those be neighbouring channels
+        columns = (columns << HELD_BITS | columns >> (BITS - HELD_BITS)) & (BK - 1)
     in_v, in_k = (rows < V) | (V % BV == 0), (columns < K) | (K == BK)
-    nan = tl.full((), NAN, tl.int32).to(tl.float32, bitcast=True)
     row = n if cu_seqlens is None else 0
     channels = tl.broadcast_to(columns, (COPIES, BK))  # copies give q and k the state's layout, and so spare shuffles
     q += row * q_b + head // GROUP * q_h + channels
@@ -140,22 +184,21 @@ def _recur(
     beta += row * beta_b + head * beta_h
     out += row * out_b + head * out_h + rows
     if OVERLAP:  # the launch overlaps the end of the kernel before it, whose results may not be read until here
+        if initial is not None and accepted is None and tl.num_programs(0) <= FEW:
+            guess = n  # the slot may yet change, but a wrong prefetch does no harm
+            if initial_slots is not None:
+                guess = tl.load(initial_slots + n * initial_slots_n, volatile=True).to(tl.int64)
+            if (guess >= 0) & (guess < initial_count):
+                _prefetch(initial + guess * initial_n, head, program % BLOCKS * BV, V, K, BV, BK, INITIAL)
         tl.extra.cuda.gdc_wait()
         tl.extra.cuda.gdc_launch_dependents()
 
     # The sequence's tokens.
     start, length = tl.zeros((), tl.int64), tokens
-    if ONE_TOKEN:  # unrolls the loop, and frees its registers
+    if ONE_TOKEN and cu_seqlens is None:
         length = 1
     if cu_seqlens is not None:
-        if n == sequences:
-            good = _first_fault(cu_seqlens, sequences, tokens)
-            first, last = tl.load(cu_seqlens), tl.load(cu_seqlens + good)
-            sound = (first >= 0) & (first <= tokens)
-            first, last = tl.where(sound, first, 0), tl.where(sound, last, 0)
-            _fill(out, in_v, out_t, 0, first, 0.0)
-            _fill(out, in_v, out_t, last, tokens, tl.where(sound & (good == sequences), 0.0, nan))
-            return
+        faults = _faults(cu_seqlens, tl.arange(0, SCAN), n.to(tl.int32) + 1, tokens)
         start, stop = tl.load(cu_seqlens + n).to(tl.int64), tl.load(cu_seqlens + n + 1)
         length = tl.where((start >= 0) & (start <= stop) & (stop <= tokens), stop - start, 0)
 
@@ -174,26 +217,23 @@ def _recur(
         fault |= target >= final_count
     if initial is not None:
         fault |= source >= initial_count
-        pointers = _tile(initial + source * initial_n, head, rows, columns, INITIAL)
+        entry = _tile(initial + source * initial_n, head, rows, columns, INITIAL)
         inside = (source >= 0) & (source < initial_count)
-        state = tl.load(pointers, in_v & in_k & inside, 0.0, eviction_policy="evict_first")
+        loaded = tl.load(entry, in_v & in_k & inside, 0.0, eviction_policy="evict_first")
     else:
-        state = tl.zeros((BV, BK), tl.float32)
+        loaded = tl.zeros((BV, BK), tl.float32)
 
-    q, k, v, out = q + start * q_t, k + start * k_t, v + start * v_t, out + start * out_t
-    g, beta = g + start * g_t, beta + start * beta_t
     a_log, bias, in_g = None, None, True
     if A_log is not None:
         a_log = tl.load(A_log + head)
     if PER_CHANNEL:
-        g, in_g = g + columns, in_k
+        g, in_g = g + channels, in_k
         if dt_bias is not None:
-            bias = tl.load(dt_bias + head * K + columns, in_k, 0.0)
+            bias = tl.load(dt_bias + head * K + channels, in_k, 0.0)
     elif dt_bias is not None:
         bias = tl.load(dt_bias + head)
-    more = length > 0
-    q_next, k_next, v_next = tl.load(q, in_k & more, 0.0), tl.load(k, in_k & more, 0.0), tl.load(v, in_v & more, 0.0)
-    g_next, beta_next = tl.load(g, more & in_g, 0.0), tl.load(beta, more, 0.0)
+    inputs = (q, q_t, in_k), (k, k_t, in_k), (v, v_t, in_v), (g, g_t, in_g), (beta, beta_t, True)
+    first = _token(inputs, start, length > 0)
 
     # Every fault is known before the first write.
     if snapshots is not None:
@@ -213,83 +253,93 @@ def _recur(
                     wrong = named >= snapshot_count
                 fault |= tl.max((used & wrong).to(tl.int32)) > 0
     if cu_seqlens is not None:
-        intact = _first_fault(cu_seqlens, n.to(tl.int32) + 1, tokens) > n
+        good = _first_fault(cu_seqlens, faults, n.to(tl.int32) + 1, tokens)
+        intact = good > n
+        if n == sequences - 1 and not (intact & (tl.load(cu_seqlens) == 0) & (stop == tokens)):
+            _fill_margins(out, in_v, out_t, cu_seqlens, good, intact, tokens)
         fault, length = fault | ~intact, tl.where(intact, length, 0)
     if fault | ~wanted:
-        _fill(out, in_v, out_t, 0, length, tl.where(wanted, nan, 0.0))
+        _fill(out, in_v, out_t, start, start + length, tl.where(wanted, _nan(), 0.0))
         if final is not None and final_slots is None and cu_seqlens is not None:
-            tl.store(_tile(final + n * final_n, head, rows, columns, FINAL), nan, in_v & in_k & ~intact)
+            tl.store(_tile(final + n * final_n, head, rows, columns, FINAL), _nan(), in_v & in_k & ~intact)
         return
 
-    state = state.to(tl.float32)
-    for t in range(length):
-        query, key, value = q_next.to(tl.float32), k_next.to(tl.float32), v_next.to(tl.float32)
-        decay = tl.exp(gates.log_decay(g_next, a_log, bias, lower_bound, False))
-        strength = gates.strength(beta_next, beta_scale)
-        if ROUND_BETA:
-            strength = strength.to(beta_next.dtype).to(tl.float32)
-        q, k, v, g, beta, more = q + q_t, k + k_t, v + v_t, g + g_t, beta + beta_t, t + 1 < length
-        q_next, k_next = tl.load(q, in_k & more, 0.0), tl.load(k, in_k & more, 0.0)
-        v_next, g_next, beta_next = tl.load(v, in_v & more, 0.0), tl.load(g, more & in_g, 0.0), tl.load(beta, more, 0.0)
-        if parents is not None:  # noqa: SIM102 (the outer test is made when compiling)
-            if t > 0:
-                parent = tl.load(parents + n * parents_n + t * parents_t).to(tl.int64)
-                tl.debug_barrier()  # other threads may have stored it
-                state = tl.load(snapshots + kept * snapshots_n + parent * snapshots_t, in_v & in_k, 0.0).to(tl.float32)
+    # Unrolled for one token, the loop needs far fewer registers. Packed, that is only the mean, so it comes twice.
+    VERSIONS: tl.constexpr = 2 if ONE_TOKEN and cu_seqlens is not None else 1
+    for copy in tl.static_range(VERSIONS):
+        if VERSIONS == 1 or (length == 1) == (copy == 0):
+            state, coming = loaded.to(tl.float32), first
+            for t in range(1 if ONE_TOKEN and copy == 0 else length):
+                query, key, value = coming[0].to(tl.float32), coming[1].to(tl.float32), coming[2].to(tl.float32)
+                decay = tl.exp(gates.log_decay(coming[3], a_log, bias, lower_bound, False))
+                strength = gates.strength(coming[4], beta_scale)
+                if ROUND_BETA:
+                    strength = strength.to(coming[4].dtype).to(tl.float32)
+                if not ONE_TOKEN:
+                    coming = _token(inputs, start + t + 1, t + 1 < length)
+                if parents is not None:  # noqa: SIM102 (the outer test is made when compiling)
+                    if t > 0:
+                        parent = tl.load(parents + n * parents_n + t * parents_t).to(tl.int64)
+                        tl.debug_barrier()  # other threads may have stored it
+                        pointers = snapshots + kept * snapshots_n + parent * snapshots_t
+                        state = tl.load(pointers, in_v & in_k, 0.0).to(tl.float32)
 
-        if NORMALIZE:
-            query, key = _normalized(query, BITS), _normalized(key, BITS)
-        query, key = _repeat(query, BV), _repeat(key, BV)
-        state *= decay
-        state = tl.fma(strength * (value - _spread(_row_sums(state * key, BITS), BITS)), key, state)
-        tl.store(out, scale * tiles.add_neighbours(state * query), in_v)
-        out += out_t
+                if NORMALIZE:
+                    query, key = _normalized(query, BITS, HELD_BITS), _normalized(key, BITS, HELD_BITS)
+                query, key = _repeat(query, BV), _repeat(key, BV)
+                state *= _repeat(decay, BV) if PER_CHANNEL else decay
+                state = tl.fma(strength * (value - _spread(_row_sums(state * key, BITS, HELD_BITS), BITS)), key, state)
+                read = tl.reshape(_row_sums(state * query, BITS, HELD_BITS), (BV, 1))
+                tl.store(out + (start + t) * out_t, scale * read, in_v)
 
-        if snapshots is not None:
-            if SLOT_PER_TOKEN:
-                place = n * snapshot_slots_n + t * snapshot_slots_t
-                slot = _slot(snapshot_slots, place, row * tokens + start + t, FIRST_SLOT)
-                _keep(snapshots + slot * snapshots_n, state, in_v & in_k & (slot >= 0))
-            else:
-                slot = kept * snapshots_n + t * snapshots_t
-                _keep(snapshots + slot, state, in_v & in_k & (kept >= 0))
-    if final is not None:
-        _keep(_tile(final + target * final_n, head, rows, columns, FINAL), state, in_v & in_k & (target >= 0))
+                if snapshots is not None:
+                    if SLOT_PER_TOKEN:
+                        place = n * snapshot_slots_n + t * snapshot_slots_t
+                        slot = _slot(snapshot_slots, place, row * tokens + start + t, FIRST_SLOT)
+                        _keep(snapshots + slot * snapshots_n, state, in_v & in_k & (slot >= 0))
+                    else:
+                        slot = kept * snapshots_n + t * snapshots_t
+                        _keep(snapshots + slot, state, in_v & in_k & (kept >= 0))
+                if copy == 1:  # rare, so not worth the registers for loading ahead
+                    coming = _token(inputs, start + t + 1, t + 1 < length)
+            if final is not None:
+                _keep(_tile(final + target * final_n, head, rows, columns, FINAL), state, in_v & in_k & (target >= 0))
 
 
 _launch = Launcher(_recur)
 
 
 @functools.cache
-def _can_overlap(device: torch.device) -> bool:
-    """Whether it has programmatic dependent launch, which hides much of a small batch's latency."""
-    return device.type == "cuda" and torch.version.hip is None and torch.cuda.get_device_capability(device) >= (9, 0)
-
-
-@functools.cache
-def _tiling(key_dim: int, value_dim: int, k_first: bool, itemsize: int) -> tuple[int, int, int, int]:
-    """BITS, BV, COPIES and the number of warps. None of them affects rounding."""
+def _tiling(key_dim: int, value_dim: int, k_first: bool, itemsize: int) -> tuple[int, int, int, int, int]:
+    """BITS, BV, COPIES, HELD_BITS and the number of warps. None of them affects rounding."""
     bits = (key_dim - 1).bit_length()
     warps = 4 if k_first else 1  # where V is the contiguous axis, more rows make whole cache lines
     rows = min(warps * WARP_FLOATS >> bits, triton.next_power_of_2(value_dim))
-    return bits, rows, min(rows, warps * 4 // itemsize), warps
+    if not k_first:
+        return bits, rows, min(rows, 4 // itemsize), 0, warps
+    along_k = max(32 * warps // max(rows * itemsize // 16, 1), 1)  # threads
+    return bits, rows, 1, max(bits - (along_k - 1).bit_length(), 0) % max(bits, 1), warps
 
 
 def forward(steps: Steps) -> None:
+    if steps.sequences == 0:
+        steps.out.zero_()
+        return
     (_, tokens, heads, key_dim), (_, _, v_heads, value_dim) = steps.k.shape, steps.v.shape
     out = steps.out if steps.out.stride(3) == 1 else torch.empty_like(steps.out, memory_format=torch.contiguous_format)
     form, snapshots, sequences = steps.gates, steps.snapshots, steps.sequences
     pool = steps.final if steps.initial is None else steps.initial
     layout = (False, 4) if pool is None else (pool.stride(3) == 1, pool.element_size())
-    bits, rows, copies, warps = _tiling(key_dim, value_dim, *layout)
-    overlap, one_token = _can_overlap(out.device), tokens == 1 and steps.cu_seqlens is None
+    bits, rows, copies, held_bits, warps = _tiling(key_dim, value_dim, *layout)
+    overlap = launch.from_hopper_on(out.device)
+    one_token = tokens == 1 if steps.cu_seqlens is None else tokens <= sequences  # packed, that is only the mean
     options: dict[str, int] = {"num_warps": warps}
     if overlap:
         options["launch_pdl"] = True
-        if one_token and copies == 2 and bits == 7:  # it needs 69; with 64, an SM holds all the 32 programs that it may
-            options["maxnreg"] = 64
+        if one_token and layout == (False, 2) and bits == 7:  # a few registers less let an SM hold more programs
+            options["maxnreg"] = 64 if steps.cu_seqlens is None else 80
     by_step = snapshots is not None and snapshots.ndim == 5
-    programs = (sequences + (steps.cu_seqlens is not None)) * v_heads * -(-value_dim // rows)
+    programs = sequences * v_heads * -(-value_dim // rows)
     _launch(
         (programs, 1, 1),
         *_rows(steps.q),
@@ -317,6 +367,7 @@ def forward(steps: Steps) -> None:
         *(v_heads, v_heads // heads, key_dim, value_dim, bits, rows, copies),
         *(steps.normalize, steps.g.ndim == 4, steps.round_beta, steps.first_slot, not by_step, overlap),
         one_token,
+        held_bits,
         **options,
     )
     if out is not steps.out:
