@@ -38,7 +38,7 @@ class Ranks:
 
 
 def _join(rank, store):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     torch.use_deterministic_algorithms(True, warn_only=True)  # poisons new memory
     patience = datetime.timedelta(seconds=120)
@@ -70,6 +70,13 @@ def sharded(group, sharding, name, device, tokens, others, gradients, **options)
     tokens, gradients = [context.shard(x) for x in tokens], (context.shard(gradients[0]), gradients[1])
     found = differentiate(distributed, name, device, tokens, others, gradients, context=context, **options)
     return context.shard(torch.arange(context.tokens), 0), found
+
+
+def on_nccl(group, *arguments):
+    """NCCL takes one rank for each GPU, so the first rank alone runs `sharded`."""
+    if "nccl" not in _groups:
+        _groups["nccl"] = dist.new_group([0], backend="nccl")
+    return sharded(_groups["nccl"], *arguments) if dist.get_rank(group) == 0 else None
 
 
 def peer_context(group, context):

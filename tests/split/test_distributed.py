@@ -103,6 +103,16 @@ def test_errors_are_one_devices(ranks, device, size, by, name):
         assert relative_error(a, c) <= 1.1 * relative_error(b, c) + 3e-7, i
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", [RULES[0], CONV])
+@pytest.mark.parametrize("by", ["time", "heads"])
+def test_nccl_gives_what_gloo_does(ranks, by, name):
+    """In zigzag, a single rank still has a piece to hand on, to itself."""
+    sharding = {"cu_seqlens": [0, 37, 300], "by": by, "layout": "zigzag"}
+    arguments = (sharding, name, "cuda:0", *problem(name, sharding, torch.bfloat16, (128, 128), (4, 4), False))
+    assert_same_results(ranks.run(4, work.on_nccl, *arguments)[0][1], ranks.run(1, work.sharded, *arguments)[0][1])
+
+
 def test_random_shardings(ranks):
     draw = random.Random(0)
     for _ in range(25):

@@ -48,7 +48,7 @@ def gradients(
     leaves = [x.detach().requires_grad_() for x in (*tokens, initial) if x is not None]
     q, k, v, g, beta, state = [*leaves, None][:6]
     results = apply(cp_context, (q, k, v, g, beta), (GateForm(), scale, False), (state, d_final is not None, v_first))
-    pairs = [(x, d_x) for x, d_x in zip(results, (d_out, d_final), strict=True) if d_x is not None]
+    pairs: list[Any] = [(x, d_x) for x, d_x in zip(results, (d_out, d_final), strict=True) if d_x is not None]
     return [*torch.autograd.grad([x for x, _ in pairs], leaves, [d_x for _, d_x in pairs]), None]
 
 

@@ -68,7 +68,8 @@ def chunk_gated_delta_rule_fwd(
         options, states = (GateForm(), scale or None, False), (initial_state, output_final_state, state_v_first)
         with torch.no_grad():
             o, final = _parallel.apply(cp_context, (q, k, v, g, beta), options, states)
-            return *terms.sums_and_inverses(k, g, beta, _parallel.offsets(cp_context, k)), o, None, final, None
+            sums, inverses = terms.sums_and_inverses(k, g, beta, _parallel.offsets(cp_context, k))
+        return sums, inverses, o, None, final, None
     batch = Batch(q, k, v, g, beta, GateForm(), scale or None, False, cu_seqlens, v_first=state_v_first)
     o, final = batch.output("o", None), _options.fresh_final(batch, initial_state, output_final_state)
     chunks = _chunks.count(batch, None)

@@ -90,10 +90,9 @@ class Context:
     @functools.cached_property
     def pieces(self) -> list[list[Piece]]:
         """Of each rank, in the order of its rows. Empty sequences come last on rank 0."""
-        result: list[list[Piece]] = []
+        result: list[list[Piece]] = [[] for _ in self.spans]
         for rank, spans in enumerate(self.spans):
-            result.append(own := [])
-            row = 0
+            own, row = result[rank], 0
             for span in spans:
                 first = max(bisect.bisect_right(self.offsets, span.start) - 1, 0)
                 for n in range(first, min(bisect.bisect_left(self.offsets, span.stop), self.sequences)):

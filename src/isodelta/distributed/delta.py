@@ -100,7 +100,7 @@ def _describe(context: Context, call: Arguments, by_piece: bool) -> dict[str, An
         validate.state("initial_state", call.initial, call.k, call.v, rows, call.v_first)
         others["initial_state"] = call.initial[:0] if by_piece else call.initial
     facts = exchange.describe(
-        context, dict(zip(call._fields[:5], call, strict=False)), {"initial_state": None} | others
+        context, dict(zip(call._fields[:5], call[:5], strict=True)), {"initial_state": None} | others
     )
     if context.by == "heads" and (v_heads := call.v.shape[2]) < context.ranks:
         raise ValueError(

@@ -98,7 +98,9 @@ def on_gpu(x: Tensor) -> bool:
 
 
 def _fill(table: Segments, offsets: list[int], rule: Rule, through: bool) -> None:
-    records, firsts, spans, tiles = [], [0], [], 0
+    records: list[tuple[int, ...]] = []
+    spans: list[tuple[int, ...]] = []
+    firsts, tiles = [0], 0
     for n, (start, end) in enumerate(itertools.pairwise(offsets)):
         starts = [*range(start, max(end, start + 1), rule.step(end - start)), *[end] * through]
         for first, last in itertools.pairwise(starts):

@@ -96,6 +96,6 @@ def gated_delta_scan(
                 if r + 1 < last:
                     _hand_on(state, 1 - pair)
                 ptx.store_global(
-                    own_rows(own + (r + 1).to(gl.int64) * v_heads * 128 * width, width, COLUMNS), state, True
+                    own_rows(own + gl.cast(r + 1, gl.int64) * v_heads * 128 * width, width, COLUMNS), state, True
                 )
             ptx.do("bar.sync 2, 512;")
