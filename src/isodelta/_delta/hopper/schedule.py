@@ -148,14 +148,20 @@ def measure_line(batch: Batch) -> gl.tuple:
 
 
 @gluon.jit
-def find_stretch(batch: Batch, sound: gl.tensor, longest: gl.tensor, length: gl.tensor) -> gl.tuple:
-    """The rest of this team's `Stretch`. Each warp works it out for itself, a sequence a lane."""
+def find_stretch(
+    batch: Batch, sound: gl.tensor, longest: gl.tensor, length: gl.tensor, among: gl.tuple | None = None
+) -> gl.tuple:
+    """The rest of this team's `Stretch`. Each warp works it out for itself, a sequence a lane.
+
+    If only some neighbouring teams share the line, `among` is this one's place among them, and their count.
+    """
+    team, teams = (gl.program_id(2), gl.num_programs(2)) if among is None else among
     total = batch.bundles * length
-    quota = gl.cdiv(total, gl.num_programs(2))
+    quota = gl.cdiv(total, teams)
     # A cut costs about PAD tiles. For less than that, take whole streams, which cuts none if all are as long.
     whole = gl.cdiv(quota, longest) * longest
     quota = gl.where((quota < longest) | (whole - quota <= PAD), whole, quota)
-    low = gl.minimum(gl.program_id(2).to(gl.int64) * quota, total).to(gl.int32)
+    low = gl.minimum(team.to(gl.int64) * quota, total).to(gl.int32)
     high = low + gl.minimum(quota, total - low)
 
     sequence, bundle, count, base = 0, 0, 0, 0

@@ -32,6 +32,7 @@ def candidates(
     sequences: int,
     packed: bool,
     or_fewer: bool = False,
+    pace: dict[int, tuple[float, float]] = PACE,
 ) -> list[Shape]:
     """The shapes to launch, the one for equal lengths first. `clusters` says how many of each size run at once.
 
@@ -42,7 +43,7 @@ def candidates(
     shapes: list[Shape] = []
     high, work_of_larger = math.inf, math.inf
     for blocks in sorted((blocks for blocks in PACE if clusters.get(blocks)), reverse=True):
-        alone, loaded = PACE[blocks]
+        alone, loaded = pace[blocks]
         size, teams = _teams(clusters[blocks], group)
         work = loaded * v_heads / (size * teams)
         if shapes:
