@@ -49,7 +49,11 @@ def _routines(path: Path, per_channel: bool) -> split.Routines:
         return routines
     from isodelta._delta.hopper.maps import host
 
-    return routines._replace(maps=None if per_channel else host.maps, advance=host.advance)
+    if per_channel:
+        from isodelta._delta.hopper.kda import backward as kda
+
+        return routines._replace(backward=kda.backward, rewind=kda.rewind, advance=host.advance)
+    return routines._replace(maps=host.maps, advance=host.advance)
 
 
 def path_of(call: Call) -> Path:

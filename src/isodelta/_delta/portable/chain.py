@@ -12,7 +12,6 @@ With a decay for each key channel, `kda.prepare` has folded the scales and `upda
 import triton
 import triton.language as tl
 
-from isodelta._delta import rounding
 from isodelta._delta.portable import plan, states, tiles
 from isodelta._delta.portable.tiles import TILE, product
 
@@ -48,7 +47,7 @@ def step(
     output = product(residual, tl.trans(tiles.load_triangle(matrices, tokens, 1)), sq)
     written = product(residual, tl.trans(tiles.load_triangle(matrices, tokens, 0)), None)
     if dtype != tl.float32:  # undoes the factors with which `prepare` rounded `update`
-        written *= tl.exp2(-rounding.wide_dither(tl.arange(0, TILE), dtype))[None, :]
+        written *= tiles.load_scale(scales + tiles.DECAY + 1, tokens)
     written = written.to(dtype)
     if dtype == tl.float16:
         output_scale, power = tiles.load_pair(scales + tiles.OTHER_SCALES, tokens)

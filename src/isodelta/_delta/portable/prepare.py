@@ -180,7 +180,7 @@ def prepare(
     if extras is None and dtype != tl.float32:
         rest += rounding.wide_dither(token, dtype)
     output_scale, write_scale = scale * q_kept, tl.exp2(rest) * k_unit
-    query_scale = decay * q_unit
+    key_scale, query_scale = -decay * (k_unit * k_kept), decay * q_unit
     if dtype == tl.float16:
         # fp16 has little range. So the chain multiplies each key by a power of two near 1 / |k|, and scales the output.
         power = power_of_two(tl.clamp(k_unit, 2.0**-14, 2.0**15))
@@ -189,13 +189,14 @@ def prepare(
     else:
         query_scale *= output_scale
         readout *= output_scale[:, None]
-    tiles.store_pair(scales + own + tiles.READ_SCALES, -decay * (k_unit * k_kept), query_scale, live)
-    tl.store(scales + own + tiles.DECAY, decay, live)
+    tiles.store_pair(scales + own + tiles.READ_SCALES, key_scale, query_scale, live)
     if extras is None:
         update = inverse * strength[None, :] * write_scale[:, None]
         readout *= strength[None, :]
+        tiles.store_pair(scales + own + tiles.DECAY, decay, tl.exp2(-rounding.wide_dither(token, dtype)), live)
     else:
         update = inverse
+        tiles.store_pair(scales + own + tiles.DECAY, decay, strength * key_scale, live)
         tiles.store_pair(scales + own + tiles.OTHER_SCALES, strength, write_scale, live)
         tiles.store_pair(extras + own, total, total_low, live)
         tiles.store_pair(extras + own + 2, k_unit, k_kept, live)

@@ -59,26 +59,24 @@ def _step(
     K: tl.constexpr,
 ) -> tuple[tl.tuple, tl.tensor]:
     """The next state, and U^T or Z^T."""
-    key_scale, query_scale = tiles.load_pair(scales + tiles.READ_SCALES, tokens)
-    strength, write_scale = tiles.load_pair(scales + tiles.OTHER_SCALES, tokens)
     decay = tiles.load_decay(scales, tokens)
     operand: tl.constexpr = tl.float32 if given.dtype == tl.float32 else tl.float16
     inverse = tiles.load_triangle(matrices.to(tl.pointer_type(operand)), tokens, 0)
     read, keys = _read(state, k, strides[1], tokens, K)
     if REWIND:
-        d_out = tiles.add_transposed(tl.zeros_like(read), given)
-        result = _solve(read * write_scale[None, :], inverse)
-        result = product(d_out, tiles.load_triangle(matrices, tokens, 1), result)
-        written = result * (strength * key_scale)[None, :]
-        d_out *= query_scale[None, :]
+        result = _solve(read * tiles.load_scale(scales + tiles.OTHER_SCALES + 1, tokens), inverse)
+        result = product(tl.trans(given), tiles.load_triangle(matrices, tokens, 1), result)
+        written = result * tiles.load_scale(scales + tiles.DECAY + 1, tokens)
     else:
-        residual = tiles.add_transposed(read * key_scale[None, :], given)
-        result = _solve(residual * strength[None, :], tl.trans(inverse))
-        written = result * write_scale[None, :]
+        residual = tiles.add_transposed(read * tiles.load_scale(scales + tiles.READ_SCALES, tokens), given)
+        result = _solve(residual * tiles.load_scale(scales + tiles.OTHER_SCALES, tokens), tl.trans(inverse))
+        written = result * tiles.load_scale(scales + tiles.OTHER_SCALES + 1, tokens)
     advanced: tl.tuple = ()
     for part in tl.static_range(len(state)):
         advanced += (product(written, keys[part], state[part] * decay),)
     if REWIND:
+        d_out = tiles.add_transposed(tl.zeros_like(read), given)
+        d_out *= tiles.load_scale(scales + tiles.READ_SCALES + 1, tokens)
         advanced = states.write(advanced, d_out, q, strides[0], tokens, K)
     return advanced, result
 

@@ -13,7 +13,7 @@ PART = tl.constexpr(64)  # key channels; rows and states are cut into such parts
 TRIANGLE = tl.constexpr(80)
 SCALES = tl.constexpr(6)
 # The floats come in pairs, which make one load. The first scales the key and the query where they read the state, and
-# `prepare` describes the second. Then comes the decay since the tile's start.
+# `prepare` describes the second. Last come the decay since the tile's start, and the scale of what a token writes.
 READ_SCALES, OTHER_SCALES, DECAY = tl.constexpr(0), tl.constexpr(2), tl.constexpr(4)
 
 
@@ -117,6 +117,12 @@ def load_decay(scales: tl.tensor, tokens: tl.tensor) -> tl.tensor:
 def load_pair(scales: tl.tensor, tokens: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     token = tl.arange(0, TILE)[:, None]
     return tl.load(scales + (token * SCALES + tl.arange(0, 2)[None, :]), token < tokens, 0.0).split()
+
+
+@triton.jit
+def load_scale(scales: tl.tensor, tokens: tl.tensor) -> tl.tensor:
+    """One of a pair, as a row. It holds 16 registers from here on, so load it where it is used."""
+    return load_pair(scales, tokens)[0][None, :]
 
 
 @triton.jit

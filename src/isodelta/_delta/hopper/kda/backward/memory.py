@@ -1,0 +1,75 @@
+"""How one warpgroup moves its tile's matrices, and where they lie. Strides come in units of 8 elements."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from isodelta._delta.hopper import ptx
+from isodelta._delta.hopper.fragments import indices
+
+CHUNKS = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))  # 16 bytes a thread
+
+
+@gluon.jit
+def shared(offset: gl.constexpr) -> gl.tensor:
+    return ptx.read("global_smem") + offset
+
+
+@gluon.jit
+def _here(x: gl.tensor) -> gl.tensor:
+    """x. Addresses and masks that follow from it are not computed earlier, when they would hold registers."""
+    return gl.inline_asm_elementwise("mov.u32 $0, $1;", "=r,r", [gl.to_tensor(x)], gl.int32, False, 1)
+
+
+@gluon.jit
+def turned_rows(x: gl.tensor, stride: gl.tensor, rows: gl.tensor, WIDTH: gl.constexpr) -> gl.tuple:
+    """Pointers and mask of the transpose of WIDTH rows of 64 channels."""
+    channel, token = indices(WIDTH)
+    near, stride = 2 * (ptx.thread_here() & 3), 8 * _here(stride)
+    token &= ~6
+    return x + (near * stride + channel) + token * stride, token < _here(rows) - near
+
+
+@gluon.jit
+def chunks(offset: gl.constexpr, x: gl.tensor, stride: gl.tensor, rows: gl.tensor) -> gl.tuple:
+    """A matrix's addresses in shared and global memory, and its mask. Only each chunk's first element counts."""
+    row = gl.arange(0, 64, gl.SliceLayout(1, CHUNKS))[:, None]
+    column = gl.arange(0, 64, gl.SliceLayout(0, CHUNKS))[None, :]
+    address = _here(shared(offset)) + (128 * row + 16 * (column // 8 ^ row % 8))
+    return address, x + (8 * row * _here(stride) + column), row < _here(rows)
+
+
+@gluon.jit
+def fetch(
+    offset: gl.constexpr, x: gl.tensor, stride: gl.tensor, rows: gl.tensor, LAST_USE: gl.constexpr = False
+) -> None:
+    """Starts copying a matrix to shared memory, with zeros past `rows`. LAST_USE leaves L2 to other data."""
+    address, pointer, mask = chunks(offset, x, stride, rows)
+    text: gl.constexpr = (
+        "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;"
+        "cp.async.cg.shared.global.L2::cache_hint [$8], [$16], 16, $24, policy; }"
+        if LAST_USE
+        else "cp.async.cg.shared.global [$8], [$16], 16, $24;"
+    )
+    constraints: gl.constexpr = "=r," * 8 + "r," * 8 + "l," * 8 + "r" + ",r" * 7
+    gl.inline_asm_elementwise(text, constraints, [address, pointer, gl.where(mask, 16, 0)], gl.int32, False, 8)
+
+
+@gluon.jit
+def await_all_but(groups: gl.constexpr, FOR_WGMMA: gl.constexpr = True) -> None:
+    ptx.do("cp.async.wait_group $1;", ",n", (groups,))
+    if FOR_WGMMA:  # this also waits for the thread's other loads and stores
+        ptx.fence_copy_engine()
+    ptx.sync_warpgroup()
+
+
+@gluon.jit
+def load_chunks(address: gl.tensor) -> gl.tensor:
+    text: gl.constexpr = "ld.shared.v4.b32 {$0, $1, $2, $3}, [$4];"
+    return gl.inline_asm_elementwise(text, "=r,=r,=r,=r" + ",r" * 8, [address], gl.bfloat16, False, 8)
+
+
+@gluon.jit
+def reserve(SIZE: gl.constexpr) -> None:
+    """Comes last in a kernel: Gluon reserves only the shared memory that it sees used, and this overwrites some."""
+    memory = gl.allocate_shared_memory(gl.int32, [SIZE // 256, 64], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    memory.index(0).store(gl.zeros([64], gl.int32, gl.BlockedLayout([1], [32], [4], [0])))
