@@ -35,6 +35,12 @@ def _read(state: tl.tuple, k: tl.tensor, stride: int, tokens: tl.tensor, K: tl.c
 
 
 @triton.jit
+def _load_inverse(matrices: tl.tensor, tokens: tl.tensor) -> tl.tensor:
+    operand: tl.constexpr = tl.float32 if matrices.dtype.element_ty == tl.float32 else tl.float16
+    return tiles.load_triangle(matrices.to(tl.pointer_type(operand)), tokens, 0)
+
+
+@triton.jit
 def _solve(rows: tl.tensor, inverse: tl.tensor) -> tl.tensor:
     """rows inverse. Repeated keys make this cancel, so it takes fp16's digits, with each row scaled into its range."""
     if inverse.dtype == tl.float32:
@@ -60,8 +66,7 @@ def _step(
 ) -> tuple[tl.tuple, tl.tensor]:
     """The next state, and U^T or Z^T."""
     decay = tiles.load_decay(scales, tokens)
-    operand: tl.constexpr = tl.float32 if given.dtype == tl.float32 else tl.float16
-    inverse = tiles.load_triangle(matrices.to(tl.pointer_type(operand)), tokens, 0)
+    inverse = _load_inverse(matrices, tokens)
     read, keys = _read(state, k, strides[1], tokens, K)
     if REWIND:
         result = _solve(read * tiles.load_scale(scales + tiles.OTHER_SCALES + 1, tokens), inverse)
@@ -104,7 +109,7 @@ def _step_by_channel(
         state = states.write(state, result * strength, readers, stride, tokens, K)
     else:
         residual = tiles.add_transposed(states.read(state, readers, stride, tokens, K), given)
-        result = product(residual, tl.trans(tiles.load_triangle(matrices, tokens, 0)), None)
+        result = _solve(residual, tl.trans(_load_inverse(matrices, tokens)))
         state = states.write(states.decayed(state, decays, K), residual * strength, writers, stride, tokens, K)
     return state, result
 

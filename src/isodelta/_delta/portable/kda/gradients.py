@@ -159,9 +159,9 @@ def gradients(
     for first_key in range(0, K, BLOCK):
         key = first_key + tl.arange(0, BLOCK)
         os, zs, ys, both = _through_states(d_out, out_token, y, z, value_step, kept, d_kept, tokens, key, K, V)
-        tiles.store_rows(d_q, key_step, tokens, key, os * q_factor[:, None], K)
+        tiles.store_rows(d_g, key_step, tokens, key, os * q_factor[:, None], K)
         tiles.store_rows(d_k, key_step, tokens, key, zs * pull[:, None], K)
-        tiles.store_rows(d_g, key_step, tokens, key, ys * push[:, None], K)
+        tiles.store_rows(d_q, key_step, tokens, key, ys * push[:, None], K)
         tl.store(decays + key, both * tl.load(decays + key, key < K), key < K)
     tl.debug_barrier()  # all have read Z, and threads now read what others stored
     for first in range(0, V, BLOCK):
@@ -180,9 +180,9 @@ def gradients(
         logs = levels.load_gates(g, g_token, tokens, key, a_log, dt_bias, lower_bound, operand, K)
         queries, keys = levels.load_rows(q, q_token, tokens, key, K), levels.load_rows(k, k_token, tokens, key, K)
         decay = levels.weights(j <= i, logs)
-        os = levels.load_rows(d_q, key_step, tokens, key, K) * decay
+        os = levels.load_rows(d_g, key_step, tokens, key, K) * decay
         zs = levels.load_rows(d_k, key_step, tokens, key, K) * decay
-        ys = levels.load_rows(d_g, key_step, tokens, key, K) * levels.weights(j > i, logs)
+        ys = levels.load_rows(d_q, key_step, tokens, key, K) * levels.weights(j > i, logs)
         d_gates = tl.broadcast_to(tl.load(decays + key, key < K, 0.0)[None, :], [TILE, levels.WIDTH])
         d_gates = product((i <= j).to(dtype), tl.fma(os, queries, zs * keys).to(dtype), d_gates)
         d_gates = product((i > j).to(dtype), (ys * keys).to(dtype), d_gates)

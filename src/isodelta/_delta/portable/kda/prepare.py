@@ -86,7 +86,8 @@ def prepare(
 ) -> None:
     """Takes the tiles that begin in the window.
 
-    With `extras` it serves the backward. Then diag(beta) is left out, and X' = diag(beta)^-1 X diag(beta) is added.
+    With `extras` it serves the backward. Then diag(beta) is left out, and X' = diag(beta)^-1 X diag(beta) is added,
+    in fp16.
     """
     head, entry = tl.program_id(0) % v_heads, window_start // TILE + tl.program_id(0) // v_heads
     row, start, tokens = load_tile(tile_table, entry)
@@ -162,7 +163,7 @@ def prepare(
         tiles.store_pair(scales + own + tiles.OTHER_SCALES, strength, k_kept, live)
         tiles.store_pair(extras + own, output_scale * q_unit, k_unit, live)
         similar = product(overlaps, inverse, None) * -k_kept[:, None] * strength[None, :]
-        tiles.store_triangle(matrices, tokens, 0, tl.where(i == j, 1.0, similar))
+        tiles.store_triangle(matrices.to(tl.pointer_type(operand)), tokens, 0, tl.where(i == j, 1.0, similar))
     tiles.store_triangle(matrices, tokens, 1, readout)
 
     tl.debug_barrier()  # threads now read what others stored

@@ -85,7 +85,7 @@ def _times_inverse(p: gl.tensor) -> gl.tuple:
 def _store_triangle(matrices: gl.tensor, tokens: gl.tensor, SECOND: gl.constexpr, x: gl.tensor) -> None:
     i, j = indices(64)
     pointers, mask = tiles.triangle(matrices, tokens, i, j, SECOND)
-    ptx.store_pairs(pointers, narrow(x, BF16), mask)
+    ptx.store_pairs(pointers, narrow(x, BF16 if SECOND else gl.float16), mask)
 
 
 @gluon.jit
