@@ -57,8 +57,8 @@ Q_FACTORS, PULLS, PUSHES, STRENGTHS, SIZE = (gl.constexpr(VECTORS.value + 256 * 
 @gluon.jit
 def _fetch_states(kept: gl.tensor, d_kept: gl.tensor) -> None:
     for i in gl.static_range(2):
-        fetch(STATE + i * MATRIX, kept + i * 64 * 128, 16, 64, True)
-        fetch(D_STATE + i * MATRIX, d_kept + i * 64 * 128, 16, 64, True)
+        fetch(STATE + i * MATRIX, kept + i * 64 * 128, 16, 64)
+        fetch(D_STATE + i * MATRIX, d_kept + i * 64 * 128, 16, 64)
     ptx.do("cp.async.commit_group;")
 
 
@@ -208,9 +208,9 @@ def gradients(
     k_kept = gl.load(scales + own + tiles.OTHER_SCALES + 1, token < tokens, 0.0)
     q_factor, k_unit = gl.load(extras + own, token < tokens, 0.0), gl.load(extras + own + 1, token < tokens, 0.0)
     for i in gl.static_range(2):
-        fetch(D_OUT + i * MATRIX, d_out + 64 * i, out_token, tokens, True)
-        fetch(Y + i * MATRIX, y + 64 * i, dense, tokens, True)
-        fetch(Z + i * MATRIX, z + 64 * i, dense, tokens, True)
+        fetch(D_OUT + i * MATRIX, d_out + 64 * i, out_token, tokens)
+        fetch(Y + i * MATRIX, y + 64 * i, dense, tokens)
+        fetch(Z + i * MATRIX, z + 64 * i, dense, tokens)
     ptx.do("cp.async.commit_group;")
     _fetch_states(kept, d_kept)
     _fetch_keys(q, q_token, k, k_token, tokens)

@@ -39,17 +39,10 @@ def chunks(offset: gl.constexpr, x: gl.tensor, stride: gl.tensor, rows: gl.tenso
 
 
 @gluon.jit
-def fetch(
-    offset: gl.constexpr, x: gl.tensor, stride: gl.tensor, rows: gl.tensor, LAST_USE: gl.constexpr = False
-) -> None:
-    """Starts copying a matrix to shared memory, with zeros past `rows`. LAST_USE leaves L2 to other data."""
+def fetch(offset: gl.constexpr, x: gl.tensor, stride: gl.tensor, rows: gl.tensor) -> None:
+    """Starts copying a matrix to shared memory, with zeros past `rows`."""
     address, pointer, mask = chunks(offset, x, stride, rows)
-    text: gl.constexpr = (
-        "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;"
-        "cp.async.cg.shared.global.L2::cache_hint [$8], [$16], 16, $24, policy; }"
-        if LAST_USE
-        else "cp.async.cg.shared.global [$8], [$16], 16, $24;"
-    )
+    text: gl.constexpr = "cp.async.cg.shared.global [$8], [$16], 16, $24;"  # an L2 hint here is an illegal instruction
     constraints: gl.constexpr = "=r," * 8 + "r," * 8 + "l," * 8 + "r" + ",r" * 7
     gl.inline_asm_elementwise(text, constraints, [address, pointer, gl.where(mask, 16, 0)], gl.int32, False, 8)
 
