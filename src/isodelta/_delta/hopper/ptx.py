@@ -35,6 +35,12 @@ def pin() -> None:
 
 
 @gluon.jit
+def keep_rolled() -> None:
+    """At the top of a loop's body."""
+    do('.pragma "nounroll";')
+
+
+@gluon.jit
 def remainder(x: gl.tensor, divisor: gl.constexpr) -> gl.tensor:
     """For x below 2^29. Given `%`, LLVM makes a loop variable of each address that follows, and registers run out."""
     text: gl.constexpr = "mul.hi.u32 $0, $1, $2; mad.lo.s32 $0, $0, $3, $1;"

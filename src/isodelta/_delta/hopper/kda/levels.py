@@ -78,16 +78,23 @@ def _totals_at(exchange: gl.tensor, distance: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def add_near_levels(
-    near: gl.tensor, q: gl.tensor, k: gl.tensor, decay: gl.tensor, left: gl.tensor, right: gl.tensor
+    near: gl.tensor,
+    q: gl.tensor,
+    k: gl.tensor,
+    decay: gl.tensor,
+    left: gl.tensor,
+    right: gl.tensor,
+    count: gl.tensor | None = None,
 ) -> gl.tuple:
-    """The levels within a warp's block, and that block's spans."""
+    """The levels within a warp's block, and that block's spans. With a `count` of tokens, only `since` holds."""
     spans = Spans(decay, gl.full_like(decay, 1.0), decay)
     row, column = indices(16)
     for level in gl.static_range(IN_WARP):
-        _store_operands(q, k, spans, level, left, right)
-        ptx.sync_warp()
-        near = gl.where((row % 16 ^ column) >> level == 1, _add_products(left, right, (near,), 0)[0], near)
-        spans = _doubled(spans, level, channels.sibling(spans.whole, level))
+        if True if count is None or level < 2 else count > 1 << level:
+            _store_operands(q, k, spans, level, left, right)
+            ptx.sync_warp()
+            near = gl.where((row % 16 ^ column) >> level == 1, _add_products(left, right, (near,), 0)[0], near)
+            spans = _doubled(spans, level, channels.sibling(spans.whole, level))
     return near, spans
 
 

@@ -34,6 +34,7 @@ from isodelta._delta.hopper.step.stored import CHUNK, Storage
 from isodelta._delta.rounding import LOG2E
 
 HEADS = gl.constexpr(4)  # that one block of threads takes
+_Q, _K, _V, _OUT = map(gl.constexpr, range(4))  # as in `Tokens`
 _IN_FLIGHT = gl.constexpr(3)  # parts of the state
 
 
@@ -70,50 +71,72 @@ def _job_at() -> gl.tensor:
 @gluon.jit
 def _post_own_job(tokens: Tokens, gates: Gates, storage: Storage) -> None:
     """The block's job, moved to this warp's head."""
-    job, lead, head = recall(), gl.program_id(0), _head()
-    own, theirs = stored.home(storage, gl.to_tensor(0), head), stored.home(storage, gl.to_tensor(0), lead)
-    addresses: gl.tuple = ()
-    for i in gl.static_range(4):
-        addresses += (job[i] + (own[i] - theirs[i]),)
+    job, heads = recall(), ptx.warp()
+    key_heads = stored.key_head(storage, gl.program_id(0) + heads) - stored.key_head(storage, gl.program_id(0))
+    blocks, members = key_heads * storage.head_stride, heads - key_heads * storage.group
+    addresses = (job.k + blocks, job.v + blocks + 256 * members * storage.rows)
+    addresses += (
+        job.gates + blocks + ring.ROW * members * storage.rows,
+        job.state + blocks + members * storage.state_bytes,
+    )
     addresses += job[4:6]
     for i in gl.static_range(6):
         x = tokens[i] if i < 4 else gates[i - 4]
-        further = stored.key_head(storage, head) - stored.key_head(storage, lead) if i < 2 else head - lead
-        addresses += (job[6 + i] + further * x.head_stride * (x.pointer.dtype.element_ty.primitive_bitwidth // 8),)
+        further = (key_heads if i < 2 else heads) * (x.pointer.dtype.element_ty.primitive_bitwidth // 8)
+        addresses += (job[6 + i] + further * x.head_stride,)
     requests.post(_job_at(), 0, addresses)
-    requests.post(_job_at(), 12, job[12:])
+    requests.post(_job_at(), len(addresses), job[len(addresses) :])
     ptx.sync_warp()
 
 
 @gluon.jit
-def _gather(
-    tile_at: gl.tensor, half_step: gl.constexpr, name: gl.constexpr, tokens: Tokens, job: Job, storage: Storage
-) -> None:
-    """Start to copy the block's rows of q, k or v, with zeros for those that it lacks."""
-    lane, first = ptx.thread_here() & 31, job.start & -16
-    for i in gl.static_range(0, 16, 2):
-        row = i + (lane >> 4)
-        position, target = first + row, tile_at + (lane >> 3 & 1) * half_step + 128 * row + 16 * ((lane ^ row) & 7)
-        source, blank = rows.in_call(tokens, job, name, position), position >= job.end
-        if name == 0:
-            blank |= position < job.start
-        else:
-            source = gl.where(position < job.start, job[name - 1] + rows.in_ring(job, storage, position), source)
-        ptx.do("cp.async.cg.shared.global [$1], [$2], 16, $3;", ",r,l,b", (target, source, blank))
+def _place(name: gl.constexpr, position: gl.tensor) -> gl.tensor:
+    """Where this thread's 16 bytes of a row of q, k, v or the output lie. Sixteen threads take a row."""
+    lane = ptx.thread_here() & 31
+    within = 128 * (position & 15) + 16 * ((lane ^ position) & 7)
+    if name < _V:
+        return shared(QUERIES if name == _Q else KEYS) + 2048 * own_block() + MATRIX * (lane >> 3 & 1) + within
+    else:
+        return _rows_at() + 4096 * (name - _V) + 2048 * (lane >> 3 & 1) + within
 
 
 @gluon.jit
-def _send_new(
-    tile_at: gl.tensor, half_step: gl.constexpr, to: gl.constexpr, tokens: Tokens, job: Job, storage: Storage
-) -> None:
-    """The new rows go to the ring of k or v, or as 2 to the output."""
+def _gather(name: gl.constexpr, tokens: Tokens, job: Job, storage: Storage) -> None:
+    """Start to copy the block's rows of k or v, with zeros after the last. With k come its gates, and q's new rows.
+
+    The loops stay rolled: a warp runs this code once, and waits for instructions more than for anything else.
+    """
     lane = ptx.thread_here() & 31
+    text: gl.constexpr = "cp.async.cg.shared.global [$1], [$2], 16;"
     for position in range(job.start + (lane >> 4), job.end, 2):
-        source = tile_at + (lane >> 3 & 1) * half_step + 128 * (position & 15) + 16 * ((lane ^ position) & 7)
-        if to == 2:
-            notes.copy_out(source, rows.in_call(tokens, job, 3, position))
-        else:
-            notes.copy_out(source, job[to] + rows.in_ring(job, storage, position))
+        ptx.keep_rolled()
+        for i in gl.static_range(_Q if name == _K else _V, name + 1):
+            ptx.do(text, ",r,l", (_place(i, position), rows.in_call(tokens, job, i, position)))
+    logs = _rows_at() + 16 * (lane & 15)
+    for position in range((job.start & -16) + (lane >> 4), job.start, 2):
+        ptx.keep_rolled()
+        ptx.do(text, ",r,l", (_place(name, position), job[name - 1] + rows.in_ring(job, storage, position)))
+        if name == _K:
+            source = job.gates + (ring.ROW * rows.wrap(job.ring_row + position, storage) + 16 * (lane & 15))
+            for half in gl.static_range(2):
+                ptx.do(text, ",r,l", (logs + 256 * (position & 15) + 4096 * half, source + 256 * half))
+    for row in range((job.end & 15) + (lane >> 4), 16, 2):
+        ptx.keep_rolled()
+        places = (_place(name, row), logs + 256 * row, logs + 256 * row + 4096)
+        for i in gl.static_range(3 if name == _K else 1):
+            ptx.do("st.shared.v4.b32 [$1], {0, 0, 0, 0};", ",r", (places[i],))
+
+
+@gluon.jit
+def _send_new(names: gl.constexpr, tokens: Tokens, job: Job, storage: Storage) -> None:
+    """The new rows of k or v go to their rings, and those of the output to the call."""
+    for position in range(job.start + (ptx.lane() >> 4), job.end, 2):
+        ptx.keep_rolled()
+        for name in gl.static_range(names[0], names[-1] + 1):
+            if name == _OUT:
+                notes.copy_out(_place(name, position), rows.in_call(tokens, job, name, position))
+            else:
+                notes.copy_out(_place(name, position), job[name - 1] + rows.in_ring(job, storage, position))
 
 
 @gluon.jit
@@ -130,20 +153,18 @@ def _add_far(
 
     Also returns the decay since the partners' start, the first of which is block `first`.
     """
+    partners += 2048 * half + 16 * (ptx.thread_here() & 31)
     theirs: gl.tuple = ()
     for i in gl.static_range(2 * len(sums)):
-        offset = notes.PER_BLOCK * (i // 4) + 2048 * half + 512 * (i % 4) + 16 * (ptx.thread_here() & 31)
-        theirs += (notes.load_fragment(partners + offset, None, gl.float16),)
+        theirs += (notes.load_fragment(partners, notes.PER_BLOCK * (i // 4) + 512 * (i % 4), None, gl.float16),)
     weight = narrow(since, gl.float16)
     ptx.sync_warp()
     for side in gl.static_range(2):
         channels.store(scratch[side], levels.times(rows[side], weight))
     ptx.sync_warp()
     for j in gl.static_range(4):
-        own, added = (
-            (load_strip(scratch[0], own_block(), j, gl.float16), load_strip(scratch[1], own_block(), j, gl.float16)),
-            (),
-        )
+        own = load_strip(scratch[0], own_block(), j, gl.float16), load_strip(scratch[1], own_block(), j, gl.float16)
+        added: gl.tuple = ()
         for i in gl.static_range(len(sums)):
             added += (times_transposed(own[i % 2], theirs[i // 2 * 4 + j], sums[i]),)
         sums = added
@@ -159,13 +180,14 @@ def _pairs(near: gl.tensor, block: gl.tensor, storage: Storage, dtype: gl.conste
     """The levels. Leaves the keys and queries that read the state in the raw ones' places."""
     zero = gl.zeros([64, 16], gl.float32, BLOCK)
     middle, far = (zero, zero), (zero, zero, zero, zero)
+    count = ptx.uniform(requests.recall(_job_at()).end & 15)
     for half in range(2):
         logs = ring.load_gathered(_rows_at(), half) * LOG2E
         ptx.pin()
         keys, queries = shared(KEYS) + half * MATRIX, shared(QUERIES) + half * MATRIX
         q, k = prepare.load_scaled(queries, keys, shared(VECTORS), dtype)
         scratch = queries, _space() + 2048 * (3 - own_block())
-        near, spans = levels.add_near_levels(near, q, k, gl.exp2(logs), *scratch)
+        near, spans = levels.add_near_levels(near, q, k, gl.exp2(logs), scratch[0], scratch[1], count)
         since = spans.since
         if block & 1 != 0:
             partner = notes.locate(requests.recall(_job_at()), storage) + notes.NEXT
@@ -214,34 +236,29 @@ def _solve(pairs: gl.tuple, block: gl.tensor, row_scales: gl.tuple, dtype: gl.co
 
 
 @gluon.jit
-def _load_part(part: gl.constexpr, block: gl.tensor, storage: Storage, dtype: gl.constexpr) -> gl.tuple:
+def _load_part(part: gl.constexpr, sources: gl.tuple, block: gl.tensor, dtype: gl.constexpr) -> gl.tuple:
     """For 16 value channels: the strips of the rounded state, then the earlier blocks' R."""
-    job, own = requests.recall(_job_at()), 16 * (ptx.thread_here() & 31)
-    state, earlier = job.state + own, notes.locate(job, storage) + own
     strips: gl.tuple = ()
     for j in gl.static_range(8):
-        strips += (notes.load_fragment(state + (CHUNK * (8 * (part // 4) + j) + 512 * (part % 4)), None, dtype),)
+        strips += (notes.load_fragment(sources[0], CHUNK * (8 * (part // 4) + j) + 512 * (part % 4), None, dtype),)
     for j in gl.static_range(3):
         strips += (
-            notes.load_fragment(earlier + (notes.RESIDUALS + 512 * part + notes.PER_BLOCK * j), j < block, dtype),
+            notes.load_fragment(sources[1], notes.RESIDUALS + notes.PER_BLOCK * j + 512 * part, j < block, dtype),
         )
     ptx.pin()
     return strips
 
 
 @gluon.jit
-def _read_state(parts: gl.tuple, readout: gl.tuple, block: gl.tensor, storage: Storage, dtype: gl.constexpr) -> None:
+def _read_state(parts: gl.tuple, readout: gl.tuple, sources: gl.tuple, block: gl.tensor, dtype: gl.constexpr) -> None:
     """The chain, with as many parts in flight as are given."""
     keys: gl.tuple = ()
     queries: gl.tuple = ()
     for j in gl.static_range(8):
         keys += (load_strip(shared(KEYS), own_block(), j, dtype, True),)
         queries += (load_strip(shared(QUERIES), own_block(), j, dtype, True),)
-    scales, lane, zero = (
-        shared(RECORD) + 64 * own_block(),
-        ptx.thread_here() & 31,
-        gl.zeros([64, 16], gl.float32, BLOCK),
-    )
+    scales, lane = shared(RECORD) + 64 * own_block(), ptx.thread_here() & 31
+    zero = gl.zeros([64, 16], gl.float32, BLOCK)
     k_scale, q_scale = load_vector(scales + record.K_SCALE, 16), load_vector(scales + record.Q_SCALE, 16)
     ptx.do("cp.async.wait_all;")
     ptx.sync_warp()
@@ -257,7 +274,7 @@ def _read_state(parts: gl.tuple, readout: gl.tuple, block: gl.tensor, storage: S
         store_block(place + 4096, narrow(o, dtype), True)
         ptx.pin()
         if len(parts) < 8:
-            parts += (_load_part(len(parts), block, storage, dtype),)
+            parts += (_load_part(len(parts), sources, block, dtype),)
 
 
 @gluon.jit
@@ -265,11 +282,12 @@ def run(tokens: Tokens, gates: Gates, storage: Storage, scale: gl.tensor, NORMAL
     dtype: gl.constexpr = tokens.out.pointer.dtype.element_ty
     _post_own_job(tokens, gates, storage)
     job, lane = requests.recall(_job_at()), ptx.thread_here() & 31
-    block, noted, keys = ptx.uniform(job.start >> 4), notes.locate(job, storage), shared(KEYS) + 2048 * own_block()
-    _gather(shared(QUERIES) + 2048 * own_block(), MATRIX, 0, tokens, job, storage)
-    _gather(keys, MATRIX, 1, tokens, job, storage)
-    ring.gather_block(_rows_at(), job, storage)
+    block, noted = ptx.uniform(job.start >> 4), notes.locate(job, storage)
+    first_gates = job.new_g.to(gates.g.pointer.dtype) + 4 * lane, job.new_beta
+    ptx.do("prefetch.global.L1 [$1]; prefetch.global.L1 [$2];", ",l,l", first_gates)
+    _gather(_K, tokens, job, storage)
     for place in range(16 * lane, notes.image_size(block), 512):
+        ptx.keep_rolled()
         ptx.do("cp.async.cg.shared.global [$1], [$2], 16;", ",r,l", (_space() + place, noted + place))
     strengths, first = shared(VECTORS) + prepare.STRENGTHS + 64 * own_block(), 16 * block
     old = ring.load_strength(job, storage, rows.wrap(job.ring_row + first, storage), lane & 15, job.start - first)
@@ -284,18 +302,19 @@ def run(tokens: Tokens, gates: Gates, storage: Storage, scale: gl.tensor, NORMAL
     ptx.do("cp.async.wait_all;")
     ptx.sync_warp()
     prefetch.to_l2(job.state, gl.to_tensor(8 * CHUNK))
-    _send_new(keys, MATRIX, 0, tokens, job, storage)
+    _send_new((_K,), tokens, job, storage)
 
     near, row_scales = prepare.measure(tile.places(), scale, dtype, NORMALIZE)
     pairs = _pairs(near, block, storage, dtype)
     ptx.sync_warp()
     job = requests.recall(_job_at())
-    _gather(_rows_at(), 2048, 2, tokens, job, storage)
+    prefetch.to_l2(job.state + 8 * CHUNK, gl.to_tensor(8 * CHUNK))
+    prefetch.to_l2(notes.locate(job, storage) + notes.RESIDUALS, notes.PER_BLOCK * block)
+    _gather(_V, tokens, job, storage)
+    sources = job.state + 16 * lane, notes.locate(job, storage) + 16 * lane
     parts: gl.tuple = ()
     for part in gl.static_range(_IN_FLIGHT):
-        parts += (_load_part(part, block, storage, dtype),)
-    _read_state(parts, _solve(pairs, block, row_scales, dtype), block, storage, dtype)
+        parts += (_load_part(part, sources, block, dtype),)
+    _read_state(parts, _solve(pairs, block, row_scales, dtype), sources, block, dtype)
     ptx.sync_warp()
-    job = requests.recall(_job_at())
-    _send_new(_rows_at(), 2048, 1, tokens, job, storage)
-    _send_new(_rows_at() + 4096, 2048, 2, tokens, job, storage)
+    _send_new((_V, _OUT), tokens, requests.recall(_job_at()), storage)

@@ -82,17 +82,6 @@ def load_half(half: gl.tensor, job: Job, storage: Storage, first_row: gl.tensor,
 
 
 @gluon.jit
-def gather_block(target: gl.tensor, job: Job, storage: Storage) -> None:
-    """Start to copy the old log decays of the new tokens' block, with zeros after the new ones. See `add`."""
-    lane, first = ptx.thread_here() & 31, job.start & -16
-    text: gl.constexpr = "@$3 cp.async.cg.shared.global [$1], [$2], 16, $4;"
-    for i in gl.static_range(16):
-        source = job.gates + (ROW * rows.wrap(job.ring_row + first + i, storage) + 16 * lane).to(gl.uint32).to(gl.int64)
-        blank, place = first + i >= job.end, target + 4096 * (lane >> 4) + 16 * (lane & 15) + 256 * i
-        ptx.do(text, ",r,l,b,b", (place, source, blank | (first + i < job.start), blank))
-
-
-@gluon.jit
 def load_gathered(at: gl.tensor, half: gl.tensor) -> gl.tensor:
     token, _ = gl.broadcast((channels.tokens() & 15)[:, None], channels.channels()[None, :])
     address = ptx.opaque_add(at + 4096 * half, 8 * (ptx.thread_here() & 31)) + 256 * token
