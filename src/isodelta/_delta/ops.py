@@ -38,21 +38,24 @@ def _forward_of(path: Path) -> Callable[[Call], None]:
 
 
 def routines_of(call: Call) -> split.Routines:
-    return _routines(path_of(call), call.per_channel)
+    return _routines(path_of(call), call.per_channel, call.q.dtype)
 
 
 @functools.cache
-def _routines(path: Path, per_channel: bool) -> split.Routines:
+def _routines(path: Path, per_channel: bool, dtype: torch.dtype) -> split.Routines:
     gradients = importlib.import_module(f"isodelta._delta.{'cpu_backward' if path == 'cpu' else 'portable.backward'}")
     routines = split.Routines(_forward_of(path), gradients.backward, gradients.rewind)
     if path != "hopper":
         return routines
+    from isodelta._delta.hopper.backward import host as tuned
     from isodelta._delta.hopper.maps import host
 
     if per_channel:
         from isodelta._delta.hopper.kda import backward as kda
 
         return routines._replace(backward=kda.backward, rewind=kda.rewind, advance=host.advance)
+    if dtype == torch.bfloat16:  # the state's gradient would leave fp16's range
+        routines = routines._replace(backward=tuned.backward, rewind=tuned.rewind)
     return routines._replace(maps=host.maps, advance=host.advance)
 
 

@@ -1,0 +1,300 @@
+"""The gradients of q and k on one chunk, which two warpgroups sum over a key head's value heads, a tile each.
+
+With D_ij = exp(G_i - G_j) beta_j / |k_j|, and the lengths of q and k held constant until `project`:
+
+    B = diag(scale / |q|) lower(dO U^T * D);     H = -diag(1 / |k|) strict_lower(dV U^T * D)
+    dQ = diag(q_scale) dO S + B K
+    dK = diag(k_scale) dV S + diag(write) U dS + B^T Q + (H + H^T) K
+
+The first warpgroup makes B and the second H, by the same code. On the way they leave the sums that dg is made of.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from isodelta._delta.hopper import mma, prepare, ptx
+from isodelta._delta.hopper.backward import places, products
+from isodelta._delta.hopper.backward.places import CHUNK, CORNER, D_OUT, D_V, KEYS, QUERIES, SUMS, at
+from isodelta._delta.hopper.backward.products import HALF, here
+from isodelta._delta.hopper.backward.stages import floored
+from isodelta._delta.hopper.fragments import (
+    BLOCK,
+    MATRIX,
+    ROWS,
+    cut,
+    halves,
+    indices,
+    load_block,
+    load_vector,
+    narrow,
+    store_block,
+    store_vector,
+    widen,
+)
+
+
+@gluon.jit
+def _operand(place: gl.tensor) -> gl.tensor:
+    return mma.locate(at(place))
+
+
+@gluon.jit
+def _own_rows(place: gl.tensor) -> gl.tensor:
+    """What this lane names in the first strip of a tile."""
+    thread = ptx.thread_here()
+    return at(place) + 64 * (thread & 96) + 128 * (thread & 15) + 16 * ((thread >> 4 & 1) ^ thread & 7)
+
+
+@gluon.jit
+def _strip_at(rows: gl.tensor, j: gl.constexpr) -> gl.tensor:
+    return (rows ^ 32 * (j % 4)) + j // 4 * HALF
+
+
+@gluon.jit
+def _load_strip(rows: gl.tensor, j: gl.constexpr) -> gl.tensor:
+    return load_block(_strip_at(rows, j), gl.zeros([64, 16], gl.bfloat16, BLOCK), False)
+
+
+@gluon.jit
+def load_tile(side: gl.constexpr, tile: gl.tensor) -> gl.tuple:
+    """The strips of Q, or on side 1 of K."""
+    rows = _own_rows(side * CHUNK + tile * MATRIX)
+    strips: gl.tuple = ()
+    for j in gl.static_range(8):
+        strips += (_load_strip(rows, j),)
+    return strips
+
+
+@gluon.jit
+def _row() -> gl.tensor:
+    thread = ptx.thread_here()
+    return (thread >> 1 & 48) + (thread >> 2 & 7) + (gl.arange(0, 64, ROWS) & 8)
+
+
+@gluon.jit
+def _add_products(a: gl.tensor, b: gl.tensor, total: gl.tensor) -> gl.tensor:
+    """Of two strips, to eight columns of sums."""
+    a_left, a_right = halves(a)
+    b_left, b_right = halves(b)
+    return gl.fma(a_right, b_right, gl.fma(a_left, b_left, total))
+
+
+@gluon.jit
+def _dots(x: gl.tensor, side: gl.constexpr, tile: gl.tensor, MEASURE: gl.constexpr) -> gl.tuple:
+    """The products of x's rows with those of Q or K, and with MEASURE log2(1 / length) of the latter."""
+    rows, strips = _own_rows(side * CHUNK + tile * MATRIX), cut(x)
+    dots, squares = gl.zeros([64, 8], gl.float32, BLOCK), gl.zeros([64, 8], gl.float32, BLOCK)
+    for j in gl.static_range(8):
+        strip = widen(_load_strip(rows, j))
+        dots, squares = _add_products(strip, strips[j], dots), _add_products(strip, strip, squares)
+    log_norm = prepare._log_inverse_norm(gl.sum(squares, 1), True) if MEASURE else gl.zeros([64], gl.float32, ROWS)
+    return gl.sum(dots, 1), log_norm
+
+
+@gluon.jit
+def _norms_at(side: gl.tensor, tile: gl.tensor) -> gl.tensor:
+    return at(places.NORMS) + 512 * side + 256 * tile + 4 * _row()
+
+
+@gluon.jit
+def _total(tile: gl.tensor) -> gl.tensor:
+    """G, in base 2 and from the tile's start."""
+    return ptx.load_shared(at(places.GATES) + 512 * tile + 8 * _row())
+
+
+@gluon.jit
+def _last(tile: gl.tensor) -> gl.tensor:
+    return ptx.load_shared(at(places.GATES + 8 * 63) + 512 * tile)
+
+
+@gluon.jit
+def _add_scaled(x: gl.tensor, dots: gl.tensor, factor: gl.tensor, gradient: gl.tensor) -> gl.tuple:
+    dots, gradient = here(dots * factor), here(gl.fma(x, factor[:, None], gradient))
+    ptx.pin()
+    return gradient, dots
+
+
+@gluon.jit
+def write_state(d_k: gl.tensor, tile: gl.tensor, turn: gl.tensor, NORMALIZE: gl.constexpr) -> gl.tuple:
+    """Adds the term of U dS, and gives its rows' products with K. Also leaves the exponents of D's columns."""
+    beta = floored(ptx.load_shared(at(places.GATES + 4) + 512 * tile + 8 * _row()))
+    total, last, later = _total(tile), _last(tile), gl.where(tile == 0, _last(1), 0.0)
+    x = products.through_state(_operand(places.WRITTEN + tile * MATRIX), _operand(places.D_STATE))
+    ptx.pin()
+    log_beta = ptx.log2(beta)
+    exponent, log_write = here(total - log_beta), here(last - total + later + log_beta)
+    places.wait(places.HAS_K, turn)
+    x = mma.finish(x, 0)
+    dots, log_k = _dots(x, 1, tile, NORMALIZE)
+    ptx.store_shared(_norms_at(1, tile), log_k)
+    store_vector(at(places.COLUMNS) + 256 * tile, exponent - log_k)
+    return _add_scaled(x, dots, gl.exp2(log_write + log_k), d_k)
+
+
+@gluon.jit
+def read_state(
+    gradient: gl.tensor,
+    side: gl.constexpr,
+    tile: gl.tensor,
+    factor: gl.tensor,
+    turn: gl.tensor,
+    NORMALIZE: gl.constexpr,
+) -> gl.tuple:
+    """The same for dO S and Q, or on side 1 for dV S and K."""
+    total = _total(tile) + gl.where(tile == 1, _last(0), 0.0)
+    if side == 1:
+        total += ptx.load_shared(_norms_at(1, tile))
+    x = products.through_state(_operand(D_OUT + side * CHUNK + tile * MATRIX), _operand(places.STATE))
+    ptx.pin()
+    if side == 0:
+        places.wait(places.HAS_Q, turn)
+    x = mma.finish(x, 0)
+    dots, log_norm = _dots(x, side, tile, NORMALIZE and side == 0)
+    if side == 0:
+        ptx.store_shared(_norms_at(0, tile), log_norm)
+        total += log_norm
+    return _add_scaled(x, dots, factor * gl.exp2(total), gradient)
+
+
+@gluon.jit
+def _fold_lanes(x: gl.tensor, bit: gl.constexpr) -> gl.tensor:
+    """Two lanes add up what they hold: the lower one takes the left half of the columns, the other the right."""
+    left, right = x.reshape([32, 2, x.shape[1] // 2]).permute([0, 2, 1]).split()
+    upper = ptx.lane() & bit != 0
+    text: gl.constexpr = "shfl.sync.bfly.b32 $0, $1, $2, 31, -1;"
+    sent = gl.inline_asm_elementwise(text, "=f,f,n", [gl.where(upper, left, right), bit], gl.float32, False, 1)
+    return gl.where(upper, right, left) + sent
+
+
+@gluon.jit
+def _two_rows(x: gl.tensor) -> gl.tuple:
+    """A thread's upper and lower row."""
+    top, bottom = x.reshape([4, 2, 8, 64]).permute([0, 2, 3, 1]).split()
+    return top.reshape([32, 64]), bottom.reshape([32, 64])
+
+
+@gluon.jit
+def _sums(a: gl.tensor, b: gl.tensor) -> gl.tuple:
+    """Of a * b by rows, and by columns over a warp's rows. A lane gets the two columns from twice its number on."""
+    a_strips, b_strips, rows = cut(a), cut(b), gl.zeros([64, 8], gl.float32, BLOCK)
+    for n in gl.static_range(4):
+        rows = _add_products(a_strips[n], b_strips[n], rows)
+    a_top, a_bottom = _two_rows(a)
+    b_top, b_bottom = _two_rows(b)
+    columns = _fold_lanes(_fold_lanes(_fold_lanes(gl.fma(a_top, b_top, a_bottom * b_bottom), 16), 8), 4)
+    return here(gl.sum(rows, 1)), here(columns)
+
+
+@gluon.jit
+def _diagonal(x: gl.tensor) -> gl.tensor:
+    """In each element of eight columns, but right only in the thread that holds a row's."""
+    a, b, c, d = cut(x)
+    thread = ptx.thread_here()
+    left, right = halves(gl.where(thread & 64 == 0, gl.where(thread & 32 == 0, a, b), gl.where(thread & 32 == 0, c, d)))
+    pairs = gl.where(gl.arange(0, 64, ROWS)[:, None] & 8 == 0, left, right)
+    text: gl.constexpr = "{ .reg .pred p; setp.eq.b32 p, $4, 0; selp.f32 $0, $2, $3, p; mov.b32 $1, $0; }"
+    return gl.inline_asm_elementwise(text, "=f,=f,f,f,r,r", [pairs, thread & 4], gl.float32, False, 2)
+
+
+@gluon.jit
+def _block(side: gl.tensor, i: gl.constexpr, j: gl.constexpr, factor: gl.tensor) -> gl.tuple:
+    """Stores the block of B or H that has tile i's rows and tile j's columns.
+
+    Returns the sums of what passes through it, less the factor's sign, and the diagonal of dO U^T or dV U^T. A token's
+    reading of its own write passes no gate, and would swamp the rest where the decay is strong.
+    """
+    place = D_OUT + side * CHUNK
+    exponent = _total(i) + (ptx.load_shared(_norms_at(side, i)) + ptx.log2(gl.abs(factor)))
+    columns = load_vector(at(places.COLUMNS + 256 * j), 64)
+    if i != j:
+        columns = _last(0) - columns
+    x = products.between_tiles(_operand(place + i * MATRIX), _operand(places.WRITTEN + j * MATRIX))
+    ptx.pin()
+    weight = here(gl.exp2(exponent[:, None] - columns) if i == j else gl.exp2(exponent)[:, None] * gl.exp2(columns))
+    x = mma.finish(x, 0)
+    own = _diagonal(x) if i == j else exponent
+    x = here(x * weight)
+    overlaps = products.between_tiles(_operand(side * CHUNK + i * MATRIX), _operand(KEYS + j * MATRIX))
+    ptx.pin()
+    passing = x
+    if i == j:
+        thread = ptx.thread_here()
+        below = (thread >> 1 & 48) + (thread >> 2 & 7) - 2 * (thread & 3)  # the thread's first row, less its column
+        row, column = indices(64)
+        beyond = (column & ~6) - (row & 8)
+        passing = gl.where(below > beyond, x, 0.0)
+        x = gl.where((beyond & 8 == 0) & (below + side * 64 == beyond), x, passing)  # B has a diagonal
+    sign = factor.to(gl.int32, bitcast=True) >> 31 & -0x7FFF8000
+    text: gl.constexpr = "xor.b32 $0, $1, $2;"
+    strips = cut(gl.inline_asm_elementwise(text, "=r,r,r,r", [narrow(x, gl.bfloat16), sign], gl.bfloat16, True, 2))
+    rows = _own_rows(place + (i * MATRIX if i == j else CORNER))
+    for n in gl.static_range(4):
+        store_block(_strip_at(rows, n), strips[n], False)
+    sums = _sums(here(passing), mma.finish(overlaps, 0))
+    ptx.pin()
+    return sums + (own,)
+
+
+@gluon.jit
+def make_blocks(side: gl.tensor, scale: gl.tensor, to_state: gl.tensor, from_state: gl.tensor) -> None:
+    """`to_state` and `from_state` belong to the tile of the same number as `side`."""
+    factor = gl.where(side == 0, scale, -1.0)
+    sign = gl.where(factor < 0, -1.0, 1.0)
+    early_rows, early_columns, early_own = _block(side, 0, 0, factor)
+    early_rows = early_rows * sign - gl.where(side == 0, to_state, 0.0)
+    late_rows, columns, _ = _block(side, 1, 0, factor)
+    late_rows, early_columns = late_rows * sign - gl.where(side == 1, to_state, 0.0), early_columns + columns
+    rows, late_columns, late_own = _block(side, 1, 1, factor)
+
+    thread = ptx.thread_here()
+    sums = at(D_OUT + SUMS) + side * CHUNK + 64 * (thread & 96)
+    for i in gl.static_range(2):
+        operands = (
+            sign * (late_columns if i else early_columns),
+            sums + places.COLUMN_SUMS + 256 * i + 8 * (thread & 31),
+        )
+        gl.inline_asm_elementwise("st.shared.v2.f32 [$4], {$2, $3};", "=r,=r,f,f,r,r", operands, gl.int32, False, 2)
+        ptx.store_shared(sums + places.ROW_SUMS + 256 * i + 4 * _row(), late_rows + rows * sign if i else early_rows)
+    if thread & 3 == thread >> 3 & 3:
+        for i in gl.static_range(2):
+            owns = late_own if i else early_own, (sums + places.OWN + 256 * i + 4 * _row())[:, None]
+            gl.inline_asm_elementwise("st.shared.f32 [$4], $2;", "=r,=r,f,f,r,r", owns, gl.int32, False, 2)
+    ptx.store_shared(sums + places.FROM_STATE + 4 * _row(), from_state)
+    ptx.fence_copy_engine()
+
+
+@gluon.jit
+def apply_blocks(d_q: gl.tensor, d_k: gl.tensor, tile: gl.tensor) -> gl.tuple:
+    q, k = _operand(QUERIES + tile * MATRIX), _operand(KEYS + tile * MATRIX)
+    b, h = _operand(D_OUT + tile * MATRIX), _operand(D_V + tile * MATRIX)
+    d_q = products.mix(b, k, d_q, False)
+    d_k = products.mix(h, k, products.mix(h, k, products.mix(b, q, d_k, True), True), False)
+    d_q, d_k = mma.finish(d_q, 0), mma.finish(d_k, 0)
+    # The branches must share no address: ptxas would build its descriptor in one of them and use it in both.
+    if tile == 0:
+        late = ptx.uniform(_operand(MATRIX))
+        d_k = products.mix(late + (D_OUT + CORNER - MATRIX) // 16, late + QUERIES // 16, d_k, True)
+        d_k = mma.finish(products.mix(late + (D_V + CORNER - MATRIX) // 16, late + KEYS // 16, d_k, True), 0)
+    else:
+        early = ptx.uniform(_operand(0))
+        d_q = products.mix(early + (D_OUT + CORNER) // 16, early + KEYS // 16, d_q, False)
+        d_k = products.mix(early + (D_V + CORNER) // 16, early + KEYS // 16, d_k, False)
+        d_q, d_k = mma.finish(d_q, 0), mma.finish(d_k, 0)
+    return d_q, d_k
+
+
+@gluon.jit
+def project(
+    gradient: gl.tensor, x: gl.tuple, side: gl.constexpr, tile: gl.tensor, to: gl.constexpr, NORMALIZE: gl.constexpr
+) -> None:
+    """Takes dQ or dK through the normalisation of x, the strips of Q or K, and stores it."""
+    strips, rows = cut(gradient), _own_rows(to + tile * MATRIX)
+    if NORMALIZE:
+        log_norm, dots = ptx.load_shared(_norms_at(side, tile)), gl.zeros([64, 8], gl.float32, BLOCK)
+        for j in gl.static_range(8):
+            dots = _add_products(widen(x[j]), strips[j], dots)
+        along = -(gl.sum(dots, 1) * gl.exp2(2 * log_norm))[:, None]
+    for j in gl.static_range(8):
+        strip = gl.fma(widen(x[j]), along, strips[j]) if NORMALIZE else strips[j]
+        store_block(_strip_at(rows, j), narrow(strip, gl.bfloat16), False)
+    ptx.fence_copy_engine()

@@ -1,0 +1,116 @@
+"""The host's side of the backward: describe a call's tensors to both kernels, and launch them."""
+
+import collections
+import functools
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from isodelta._delta.call import Call
+from isodelta._delta.grads import Grads
+from isodelta._delta.hopper import driver, forward, shapes
+from isodelta._delta.hopper.backward import places
+from isodelta._delta.hopper.backward.gradients import Results, gated_delta_gradients
+from isodelta._delta.hopper.backward.sweeps import Kept, gated_delta_sweeps
+from isodelta._delta.hopper.driver import Pointer
+from isodelta._delta.hopper.forward import _Form, _pool, _tile_map
+from isodelta._delta.hopper.kernel import Turn
+from isodelta._delta.hopper.states import HANDOVER_FLOATS
+
+_PACE = {1: (2.9, 2.95), 2: (1.43, 1.55), 4: (1.1, 1.1)}  # as in `shapes`
+BACK_SHARE = 0.55  # of the teams; the sweep back is the slower
+_Sweeps = collections.namedtuple("_Sweeps", gated_delta_sweeps.arg_names[:-1])  # type: ignore[misc]
+_Gradients = collections.namedtuple("_Gradients", gated_delta_gradients.arg_names)  # type: ignore[misc]
+
+
+class _Plan(NamedTuple):
+    launches: tuple[driver.Launch, ...]
+    scratch: int  # bytes
+    offsets: tuple[int, ...]  # in it, of U and of both kept states; the handover comes first
+
+
+def backward(call: Call, grads: Grads) -> None:
+    if call.sequences:
+        _run(forward.aligned(call), grads, both=True)
+    else:
+        for x in grads[:5]:
+            x.zero_()
+
+
+def rewind(call: Call, d_initial: Tensor) -> None:
+    """Only the sweep back, for the initial state's gradient."""
+    if call.sequences:
+        call = forward.aligned(call)
+        _run(call, Grads(call.q, call.k, call.v, call.g, call.beta, d_initial), both=False)  # writes none of the five
+
+
+def _run(call: Call, grads: Grads, both: bool) -> None:
+    tensors = forward.tensors_of(call)
+    plan = _plan(call.q.get_device(), both, describe(grads), *forward.describe(call, tensors))
+    scratch = call.q.new_empty(plan.scratch, dtype=torch.uint8)
+    addresses = [0 if x is None else x.data_ptr() for x in (*tensors, scratch, *grads)]
+    addresses += [addresses[len(tensors)] + offset for offset in plan.offsets]
+    for launch in plan.launches:
+        launch(addresses)
+
+
+def describe(grads: Grads) -> tuple[Any, ...]:
+    return tuple([None if x is None else (x.dtype, x.shape, x.stride()) for x in grads])
+
+
+@functools.cache
+def _gradients_program(variant: driver.Variant, device: int) -> driver.Program:
+    return driver.Program(variant, device, {1: places.SIZE.value})
+
+
+@functools.lru_cache(256)
+def _plan(device: int, both: bool, *description: Any) -> _Plan:
+    sweeps, gradients = arguments(*description)
+    program = forward._program(driver.Variant.of(gated_delta_sweeps, sweeps), device)
+    batch, launches = sweeps.batch, []
+    sizes = (1 + both) * batch.bundles, sweeps.group, batch.tokens, batch.sequences
+    for i, shape in enumerate(
+        shapes.candidates(program.resident_clusters, *sizes, batch.offsets is not None, False, _PACE)
+    ):
+        bundles, teams = batch.bundles // shape.team_size, max(shape.teams, 2)
+        back = min(round(teams * BACK_SHARE), teams - 1, bundles * batch.sequences) if both else teams
+        own = {"batch": batch._replace(bundles=bundles), "turn": Turn(shape.low, shape.high, i)}
+        launches.append(((shape.blocks, shape.team_size, teams), sweeps._replace(forward_teams=teams - back, **own)))
+    sweeping = driver.Launch(program, launches)
+    handover = 4 * HANDOVER_FLOATS.value * max(size * teams for (_, size, teams), _ in launches)
+    if not (both and batch.tokens):
+        return _Plan((sweeping,), handover, (0, 0, 0))
+
+    tokens = batch.tokens * (batch.sequences if batch.offsets is None else 1)
+    chunks = tokens // 128 + batch.sequences
+    grid = min(program.resident_clusters[1], chunks * batch.bundles // sweeps.group), 1, 1
+    finishing = _gradients_program(driver.Variant.of(gated_delta_gradients, gradients), device)
+    written, kept = tokens * batch.bundles * 128 * 2, chunks * batch.bundles * 128 * 128 * 2
+    return _Plan(
+        (sweeping, driver.Launch(finishing, [(grid, gradients)])),
+        handover + written + 2 * kept,
+        (handover, handover + written, handover + written + kept),
+    )
+
+
+def arguments(results: tuple[Any, ...], forms: tuple[Any, ...], *options: Any) -> tuple[Any, Any]:
+    """Those of both kernels. The addresses are the forward's, then the results', and then the scratch's parts."""
+    base = forward.arguments(forms, *options)
+    k, q, v, d_out = (_Form(Pointer(i, form[0]), *form[1:]) for i, form in enumerate(forms[:4]))
+    named = [form and _Form(Pointer(len(forms) + 1 + i, form[0]), *form[1:]) for i, form in enumerate(results)]
+    d_q, d_k, d_v, *_, d_initial = named
+    written, *saved = (Pointer(len(forms) + 1 + len(results) + i, torch.bfloat16) for i in range(3))
+    u, kept = d_v._replace(pointer=written), Kept(*saved, v.shape[2])
+    states = base.states._replace(final=None)
+    d_states = base.states._replace(initial=base.states.final, final=_pool(d_initial))
+
+    def maps(rows: int, *tensors: _Form) -> list[driver.TensorMap]:
+        """A tensor without tokens has no address, and its map needs one."""
+        return [_tile_map(x if v.shape[1] else x._replace(pointer=written), rows) for x in tensors]
+
+    last = base.group, base.scale, base.NORMALIZE
+    sweeps = *maps(64, k, q, v, u, d_out, d_v), base.gates, base.batch, states, d_states, kept, base.turn, 0
+    pointers = Results(*(x.pointer for x in named[:5]))
+    gradients = *maps(128, q, k, d_out, d_v, u, d_q, d_k), base.gates, base.batch, kept, pointers
+    return _Sweeps._make(sweeps + last), _Gradients._make(gradients + last)

@@ -1,0 +1,257 @@
+"""The kernel of both sweeps. It has the forward's shapes of cluster, buffers and schedule; see `kernel`.
+
+The first teams share the sweep forward, and the others the sweep back.
+"""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from isodelta._delta.hopper import buffers, copies, inverse, kernel, mma, prepare, ptx, record
+from isodelta._delta.hopper.backward import products, stages
+from isodelta._delta.hopper.buffers import (
+    GATES,
+    KEYED,
+    KEYS,
+    PREPARED,
+    QUERIES,
+    READY,
+    RELEASED,
+    STORED,
+    WRITTEN,
+)
+from isodelta._delta.hopper.copies import Gates
+from isodelta._delta.hopper.fragments import narrow
+from isodelta._delta.hopper.kernel import Turn
+from isodelta._delta.hopper.schedule import (
+    Batch,
+    Stretch,
+    Tile,
+    find_stretch,
+    measure_line,
+    next_piece,
+    offset,
+)
+from isodelta._delta.hopper.states import States, load_state, store_state
+
+_KERNEL = gl.constexpr("gated_delta_sweeps")
+_V, _U, _D_OUT, _D_V = map(gl.constexpr, range(2, 6))  # the tensor maps after KEYS and QUERIES
+
+
+class Kept(NamedTuple):
+    """The states [chunks, HV, V, K] that enter each chunk, and the gradients of those that leave it."""
+
+    states: Any
+    d_states: Any
+    v_heads: Any
+
+
+@gluon.jit
+def kept_offset(kept: Kept, first: gl.tensor, sequence: gl.tensor, chunk: gl.tensor, head: gl.tensor) -> gl.tensor:
+    """`first` is the sequence's first token. Rounding it down wastes less than a chunk for each sequence."""
+    return (((first >> 7) + sequence + chunk).to(gl.int64) * kept.v_heads + head) * (128 * 128)
+
+
+@gluon.constexpr_function
+def _registers(blocks: int) -> tuple[int, int, int]:
+    """For each thread that chains, that prepares, and that does neither."""
+    return {1: (176, 136, 24), 2: (200, 144, 24), 4: (248, 200, 56)}[blocks]
+
+
+@gluon.jit
+def _map(name: gl.constexpr) -> gl.tensor:
+    return copies.tensor_map(name, _KERNEL)
+
+
+@gluon.jit
+def _next_piece(stretch: Stretch, back: gl.tensor, cursor: gl.tuple) -> gl.tuple:
+    """As `next_piece`, with the sequence's first and last token and the number of the tile where the piece begins."""
+    piece, cursor = next_piece(stretch, cursor)
+    first = offset(stretch.batch, stretch.sound, piece.sequence)
+    last = offset(stretch.batch, stretch.sound, piece.sequence + 1)
+    done = (piece.start - first) >> 6
+    return piece, cursor, first, last, gl.where(back, ((last - first - 1) >> 6) - done, done)
+
+
+@gluon.jit
+def _each_tile(stretch: Stretch, back: gl.tensor, visit: gl.constexpr, arguments: gl.tuple) -> None:
+    t, cursor = 0, stretch.cursor
+    while cursor[2] > stretch.low:
+        piece, cursor, first, last, number = _next_piece(stretch, back, cursor)
+        batch_row = piece.sequence if stretch.batch.offsets is None else 0
+        start = first + 64 * number
+        for _ in range(piece.start, piece.end, 64):
+            rows = gl.minimum(last - start, 64)
+            visit(t, Tile(batch_row, piece.head, start - batch_row * stretch.batch.tokens, rows, False), *arguments)
+            t, start = t + 1, start + gl.where(back, -64, 64)
+
+
+@gluon.jit
+def _load_ahead(t: gl.tensor, half: gl.tensor, BACK: gl.constexpr, BLOCKS: gl.constexpr) -> gl.tuple:
+    tile = kernel._inputs(t, half, BLOCKS)
+    buffers.wait(READY, t, BLOCKS)
+    return stages.load_ahead(tile, BACK)
+
+
+@gluon.jit
+def _run_chain(
+    stretch: Stretch,
+    both: gl.tensor,
+    states: States,
+    kept: Kept,
+    half: gl.tensor,
+    BACK: gl.constexpr,
+    BLOCKS: gl.constexpr,
+) -> None:
+    end, cursor = 0, stretch.cursor
+    while cursor[2] > stretch.low:
+        piece, cursor, first, last, number = _next_piece(stretch, BACK, cursor)
+        begin, end = ptx.uniform(end), ptx.uniform(end + ((piece.end - piece.start + 63) >> 6))
+        number, final = ptx.uniform(number), ptx.uniform((last - first - 1) >> 6)
+        first, sequence, head = ptx.uniform(first), ptx.uniform(piece.sequence), ptx.uniform(piece.head)
+        state = load_state(states, stretch, piece, half)
+        if begin < end:
+            if BLOCKS > 1:
+                ahead = _load_ahead(begin, half, BACK, BLOCKS)
+            for t in range(begin, end):
+                place = kept_offset(kept, first, sequence, number >> 1, head) + 64 * 128 * half
+                if BACK:
+                    keep = kept.d_states + place, ((number & 1 == 1) | (number == final)) & both
+                else:
+                    keep = kept.states + place, number & 1 == 0
+                s, tile = narrow(state, gl.bfloat16), kernel._inputs(t, half, BLOCKS)
+                if BLOCKS == 1:
+                    if keep[1]:
+                        products.store_state(*keep, s)
+                    buffers.wait(READY, t, BLOCKS)
+                    state = (stages.start_lean_back if BACK else stages.start_lean_forward)(state, s, tile)
+                else:
+                    state = (stages.start_fast_back if BACK else stages.start_fast_forward)(state, s, tile, ahead, keep)
+                    ahead = _load_ahead(gl.minimum(t + 1, end - 1), half, BACK, BLOCKS)
+                state = mma.finish(state, 0)
+                buffers.release(t, BLOCKS)
+                number += -1 if BACK else 1
+        store_state(states, stretch, piece, half, state)
+
+
+@gluon.jit
+def _run_preparer(
+    warp: gl.tensor,
+    tiles: gl.tensor,
+    scale: gl.tensor,
+    BACK: gl.constexpr,
+    NORMALIZE: gl.constexpr,
+    BLOCKS: gl.constexpr,
+) -> None:
+    preparer = 0 if BLOCKS == 1 else (warp >> 2) - 1
+    vectors = buffers.vectors_at(preparer, BLOCKS)
+    for t in range(2 * preparer + (gl.program_id(0) & 1), tiles, 1 if BLOCKS == 1 else 4):
+        k, q, gates = buffers.at(KEYS, t, BLOCKS), buffers.at(QUERIES, t, BLOCKS), buffers.at(GATES, t, BLOCKS)
+        at = buffers.record_at(t, gl.program_id(0), BLOCKS)
+        buffers.wait(KEYED, t, BLOCKS)
+        if BACK:
+            scores, rows, scales, write = stages.score_back(k, q, gates, vectors, scale, NORMALIZE)
+        else:
+            scores, rows, scales = stages.score_forward(k, gates, vectors, NORMALIZE)
+        buffers.wait(RELEASED, t - buffers.record_distances(BLOCKS)[0], BLOCKS)
+        n, p = prepare.weigh(scores, vectors)
+        inverse.store(at, n)
+        prepare.store_scales(at, scales, gl.bfloat16)
+        if BACK:
+            stages.store_write_back(at, write)
+            ptx.sync_warpgroup()
+            y, readout = prepare.solve(at, warp & 3, p, rows, vectors, gl.bfloat16)
+            ptx.sync_warpgroup()
+            products.store_triangle(at, y)
+            products.store_triangle(at + products.TRIANGLE, readout)
+        else:
+            ptx.sync_warpgroup()
+            high, low = stages.solve_forward(at, warp & 3, n, rows, vectors, NORMALIZE)
+            ptx.sync_warpgroup()
+            record.store_matrix(at, record.UPDATE, high)
+            record.store_matrix(at, record.READOUT, low)
+        ptx.arrive(buffers.barrier(PREPARED, t, BLOCKS))
+
+
+@gluon.jit
+def _skip_store(t: gl.tensor, BLOCKS: gl.constexpr) -> None:
+    buffers.wait(WRITTEN, t, BLOCKS)
+    ptx.fence_copy_engine()
+    ptx.arrive(buffers.barrier(STORED, t, BLOCKS))
+
+
+@gluon.jit
+def _run_copies(
+    warp: gl.tensor,
+    stretch: Stretch,
+    back: gl.tensor,
+    both: gl.tensor,
+    gates: Gates,
+    group: gl.tensor,
+    BLOCKS: gl.constexpr,
+) -> None:
+    if warp == 12:
+        _each_tile(stretch, back, copies.feed_keys, (group, gates, BLOCKS, _KERNEL, back))
+    elif warp == 13:
+        copies.share_records(stretch.tiles, gl.bfloat16, BLOCKS)
+    elif (warp == 14) & copies.chains(BLOCKS):
+        _each_tile(stretch, back, copies.feed_values, (BLOCKS, gl.where(back, _map(_D_OUT), _map(_V))))
+    elif (warp == 15) & copies.chains(BLOCKS):
+        if both:
+            _each_tile(stretch, back, copies.store_output, (BLOCKS, gl.where(back, _map(_D_V), _map(_U))))
+        else:
+            for t in range(stretch.tiles):
+                _skip_store(t, BLOCKS)
+
+
+@gluon.jit
+def gated_delta_sweeps(
+    k_map: gl.base_value,
+    q_map: gl.base_value,
+    v_map: gl.base_value,
+    u_map: gl.base_value,
+    d_out_map: gl.base_value,
+    d_v_map: gl.base_value,
+    gates: Gates,
+    batch: Batch,
+    states: States,
+    d_states: States,
+    kept: Kept,
+    turn: Turn,
+    forward_teams: gl.tensor,
+    group: gl.tensor,
+    scale: gl.tensor,
+    NORMALIZE: gl.constexpr,
+    BLOCKS: gl.constexpr,
+) -> None:
+    """`d_states` start from the final state's gradient and end in the initial state's.
+
+    Without `forward_teams` nothing but that is written.
+    """
+    warp = kernel.enter(turn, _KERNEL, 6, BLOCKS)
+    sound, longest, length = measure_line(batch)
+    runs = (longest > turn.low * length) & (longest <= turn.high * length)
+
+    if ptx.uniform(runs.to(gl.int32)) != 0:
+        back, both = gl.program_id(2) >= forward_teams, forward_teams > 0
+        team = gl.program_id(2) - gl.where(back, forward_teams, 0)
+        among = team, gl.where(back, gl.num_programs(2) - forward_teams, forward_teams)
+        stretch = Stretch(batch, *find_stretch(batch, sound, longest, length, among))
+        if (warp < 4 * buffers.halves(BLOCKS)) & copies.chains(BLOCKS):
+            ptx.take_registers(_registers(BLOCKS)[0])
+            half = warp >> 2 if BLOCKS == 1 else gl.program_id(0)
+            if back:
+                _run_chain(stretch, both, d_states, kept, half, True, BLOCKS)
+            else:
+                _run_chain(stretch, both, states, kept, half, False, BLOCKS)
+        elif (warp >= 4) & (warp < 12) & (gl.program_id(0) >= BLOCKS - 2):
+            ptx.take_registers(_registers(BLOCKS)[1])
+            if back:
+                _run_preparer(warp, ptx.uniform(stretch.tiles), scale, True, NORMALIZE, BLOCKS)
+            else:
+                _run_preparer(warp, ptx.uniform(stretch.tiles), scale, False, NORMALIZE, BLOCKS)
+        else:
+            ptx.yield_registers(_registers(BLOCKS)[2])
+            _run_copies(warp, stretch, back, both, gates, group, BLOCKS)
+    kernel.leave(warp, BLOCKS)

@@ -1,0 +1,125 @@
+"""The backward's kernels: what the compiler makes of them, and that no schedule changes a bit."""
+
+import itertools
+import math
+import re
+import subprocess
+
+import pytest
+import torch
+from compare import assert_same_bits
+from delta.cases import Kind, assert_same_results, offsets_of, peak_bytes
+from delta.test_backward import assert_accurate, gradients, upstream
+
+triton = pytest.importorskip("triton")
+
+from hopper.test_compiled import CALLS, call_with, tile_loops  # noqa: E402
+
+from isodelta._core import plans  # noqa: E402
+from isodelta._delta.call import Call, GateForm  # noqa: E402
+from isodelta._delta.grads import Grads  # noqa: E402
+from isodelta._delta.hopper import driver, forward, shapes  # noqa: E402
+from isodelta._delta.hopper.backward import host, places  # noqa: E402
+
+RAW = call_with(normalize=False, fused=True)
+
+
+@pytest.mark.parametrize(
+    ("call", "blocks"),
+    [*((CALLS["packed"], n) for n in (*shapes.PACE, None)), (RAW, 1), (RAW, None)],
+    ids=lambda x: str(getattr(x, "normalize", x)),
+)
+def test_products_overlap_and_loops_hardly_spill(call, blocks, monkeypatch, capsys, tmp_path):
+    """The sweeps in a cluster of `blocks`, or else the gradients."""
+    monkeypatch.setattr(triton.knobs.nvidia, "dump_ptxas_log", True)
+    monkeypatch.setattr(triton.knobs.compilation, "always_compile", True)
+    gates = call.g.float(), call.beta.float()
+    results = host.describe(Grads(call.q, call.k, call.v, *gates, call.initial))
+    arguments = host.arguments(results, *forward.describe(call, forward.tensors_of(call)))[blocks is None]
+    function = host.gated_delta_sweeps if blocks else host.gated_delta_gradients
+    kernel = driver.Variant.of(function, arguments).compile(blocks or 1)
+
+    log = capsys.readouterr().out
+    assert "registers" in log
+    assert not re.findall(r".*(?:C75\d\d|warning).*", log), "ptxas serialised, or added a wait or a fence"
+    (tmp_path / "kernel.cubin").write_bytes(kernel.asm["cubin"])
+    sass = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-sass", tmp_path / "kernel.cubin"], text=True)
+    loops = tile_loops(sass)
+    assert sorted(loop["HGMMA"] for loop in loops) == ([8, 16, 24, 28] if blocks else [104])
+    assert all(loop["LDL"] + loop["STL"] < 8 and loop["R2UR"] < 16 for loop in loops)
+
+    ptx = kernel.asm["ptx"]
+    assert not re.findall(r"\bbar(?:rier)?\.sync\s+0", ptx[ptx.index("griddepcontrol") :])
+    assert kernel.metadata.shared == 4 and places.SIZE.value <= 227 * 1024
+    leaves = [x for _, x in driver._leaves(arguments) if x is not None and type(x) is not driver.Constant]
+    maps = sum(type(x) is driver.TensorMap for x in leaves)
+    parameters = re.findall(rf"^\s*\.param (.*) {kernel.name}_param_\d+(\[128\])?", ptx, re.MULTILINE)
+    assert len(parameters) == len(leaves) + 2 * maps + 2
+    assert [i for i, (_, array) in enumerate(parameters) if array] == [*range(0, 3 * maps, 3)]
+
+
+@pytest.fixture
+def tuned():
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a Hopper GPU")
+    yield Kind(torch.device("cuda:0"), torch.bfloat16, 128, 128)
+    host._plan.cache_clear()
+
+
+def force(monkeypatch, blocks, team_size, teams):
+    monkeypatch.setattr(shapes, "candidates", lambda *_: [shapes.Shape(blocks, team_size, teams, -math.inf, math.inf)])
+    host._plan.cache_clear()
+    plans.forget()
+
+
+def ragged(kind, lengths, heads, v_heads):
+    offsets = offsets_of(lengths)
+    x, state = kind.tokens(offsets[-1] + 50, heads, v_heads), kind.states(len(lengths), v_heads)
+    return x, kind.indices(offsets), state, upstream(x, state)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("v_heads", [1, 3])
+def test_every_way_to_end_a_chunk(tuned, v_heads):
+    x, offsets, state, _ = ragged(tuned, [1, 63, 64, 65, 127, 128, 129, 193], 1, v_heads)
+    assert_accurate(x, offsets, state)
+
+
+@pytest.mark.gpu
+def test_every_shape_and_cut_gives_the_same_bits(tuned, monkeypatch):
+    """Few teams cut the streams at other tiles, and 150 are more than run at once."""
+    arguments = ragged(tuned, [700, 37, 0, 1, 64, 300, 1290, 0, 0, 129], 8, 16)
+    expected = gradients(*arguments)
+    for blocks, team_size, teams in itertools.product(shapes.PACE, (1, 2), (1, 3, 7, 15, 150)):
+        force(monkeypatch, blocks, team_size, teams)
+        assert_same_results(gradients(*arguments), expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("blocks", shapes.PACE)
+def test_every_shape_finishes_alike_beside_other_work(tuned, blocks, monkeypatch):
+    arguments = ragged(tuned, [3000, *torch.randint(0, 400, (60,)).tolist()], 4, 12)
+    expected = gradients(*arguments)
+    force(monkeypatch, blocks, 3, 20 // blocks)
+    noise, other = torch.randn(4096, 4096, device="cuda", dtype=torch.bfloat16), torch.cuda.Stream()
+    for i in range(50):
+        with torch.cuda.stream(other):
+            noise[: 128 * (i % 32)] @ noise
+        assert_same_results(gradients(*arguments), expected)
+
+
+@pytest.mark.gpu
+def test_rewinding_alone_gives_the_initial_states_gradient(tuned):
+    x, offsets, state, (d_out, d_final) = arguments = ragged(tuned, [700, 0, 1, 129], 2, 6)
+    expected, before = gradients(*arguments)[5], [t.clone() for t in (*x, d_out)]
+    d_initial = torch.empty_like(state)
+    host.rewind(Call(*x, d_out, 128**-0.5, True, GateForm(), offsets, state, d_final), d_initial)
+    assert_same_bits(d_initial, expected)
+    assert_same_results((*x, d_out), before)
+
+
+@pytest.mark.gpu
+def test_scratch_memory_is_three_times_v(tuned):
+    x, *_ = arguments = ragged(tuned, [8192], 16, 32)
+    results = sum(t.nbytes for t in (*x, x.v))
+    assert peak_bytes(tuned.device, lambda: gradients(*arguments)) < results + 3 * x.v.nbytes + 16 * 2**20
