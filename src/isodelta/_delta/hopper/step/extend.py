@@ -20,6 +20,7 @@ from isodelta._delta.hopper.step.stored import Storage
 
 _Arguments = collections.namedtuple("_Arguments", gated_delta_step.arg_names)  # type: ignore[misc]
 
+_TURN = 20
 _NEVER = 2**31 - 1
 _GRID_HEIGHT = 65535
 
@@ -72,7 +73,7 @@ def _plan(device: int, *description: Any) -> _Plan:
     drafting = step.asked.drafts is not None or step.asked.all_drafts > 0
     last_few = max(sequences - 32, 0) if drafting and sequences > first else _NEVER
     mean = min(-(-tokens // max(sequences, 1)) if packed else tokens, TILE)
-    step = step._replace(ahead=Lookahead(first, distance, last_few, mean))
+    step = step._replace(ahead=Lookahead(first, distance, multiprocessors // 2, _TURN, last_few, mean))
     depth = -(-(sequences + packed) // _GRID_HEIGHT)
     grid = heads, -(-(sequences + packed) // depth), depth
     launch = driver.Launch(_program(variant_of(step), device), [(grid, step)])
@@ -104,7 +105,7 @@ def arguments(geometry: Geometry, drafts: int, forms: tuple[Any, ...], *options:
     # forward is left out when a sequence could be long only if others were empty.
     batch, above = plain.batch, TILE + geometry.max_drafts
     packed, sequences = batch.offsets is not None, batch.sequences
-    if sequences == 0 or batch.tokens - (sequences - 1) * packed <= above:
+    if sequences == 0 or batch.tokens - (sequences - 1) * max(drafts, 1) * packed <= above:
         above = _NEVER
     long = spans.Spans(Pointer(len(forms) + 1, torch.int32), above)
     asked = requests.Requests(slots, each, drafts, positions, targets)
@@ -114,7 +115,7 @@ def arguments(geometry: Geometry, drafts: int, forms: tuple[Any, ...], *options:
         batch,
         asked,
         storage,
-        Lookahead(0, 0, 0, 0),
+        Lookahead(0, 0, 0, 0, 0, 0),
         long,
         plain.scale,
         plain.NORMALIZE,

@@ -14,7 +14,7 @@ from isodelta._delta.hopper.copies import Gates
 from isodelta._delta.hopper.schedule import Batch, index
 from isodelta._delta.hopper.step import requests, rows, stages, stored
 from isodelta._delta.hopper.step.kda import notes
-from isodelta._delta.hopper.step.prefetch import Lookahead, prefetch_rest, prefetch_rows, prefetch_state
+from isodelta._delta.hopper.step.prefetch import Lookahead, await_turn, prefetch_rows, prefetch_state, to_l2
 from isodelta._delta.hopper.step.requests import Requests, Tokens
 from isodelta._delta.hopper.step.spans import Spans
 from isodelta._delta.hopper.step.stages import (
@@ -41,17 +41,26 @@ def follow() -> None:
 
 
 @gluon.jit
+def _place(batch: Batch) -> gl.tensor:
+    """The grid is the value heads by the sequences, on two axes. A packed batch has one more first, for its margins."""
+    return gl.program_id(2) * gl.num_programs(1) + gl.program_id(1) - (batch.offsets is not None)
+
+
+@gluon.jit
+def _rank(batch: Batch) -> gl.tensor:
+    """In the order in which blocks start."""
+    return _place(batch) * gl.num_programs(0) + gl.program_id(0)
+
+
+@gluon.jit
 def find_job(
     tokens: Tokens, gates: Gates, batch: Batch, asked: Requests, storage: Storage, ahead: Lookahead, long: Spans
 ) -> gl.tensor:
-    """Whether the block has a sequence. If so, its job is posted.
-
-    The grid is the value heads, by the sequences on two axes. A packed batch has one more, first, for its margins.
-    """
+    """Whether the block has a sequence. If so, its job is posted."""
     GDN: gl.constexpr = gates.channel_stride is None
     ptx.declare_shared()
     stored.declare_stack()
-    warp, place = ptx.warp(), gl.program_id(2) * gl.num_programs(1) + gl.program_id(1) - (batch.offsets is not None)
+    warp, place = ptx.warp(), _place(batch)
     employed = (place >= 0) & (place < batch.sequences)
     if employed:
         sequence = place
@@ -61,12 +70,10 @@ def find_job(
         if warp == 0:
             guess = requests.peek_slot(asked, sequence, batch.sequences)
             home = stored.home(storage, guess, gl.program_id(0))
-            if GDN and place < ahead.distance:
+            if GDN and _rank(batch) < ahead.prompt:
                 prefetch_state(storage, guess, home)
             follow()
             requests.admit(shared(JOB), sequence, (guess, home), tokens.out, batch, asked, storage, long)
-            if GDN and place >= ahead.distance:
-                prefetch_state(storage, guess, home)
         else:
             if GDN:
                 if (warp == 1) & (place < ahead.first):
@@ -99,27 +106,31 @@ def _replay(
     dtype: gl.constexpr = tokens.out.pointer.dtype.element_ty
     job, tile = recall(), (shared(QUERIES), shared(KEYS), shared(VALUES))
     strips, folds = stages.extent(job, base)
+    many = ptx.uniform(job.stop - job.start) > 6
     if ptx.warp() == 3:
         rows.gather_with_gates(tile, shared(GATES), tokens, gates, job, storage, base)
     else:
         rows.gather(tile, tokens, job, storage, base)
-        if folds & (base == 0) & (ptx.warp() == 2):
-            prefetch_rest(job.state, storage)
         rows.await_rows()
+        if (base == 0) & (ptx.warp() == 1):  # any sooner, and it would delay the rows, which are needed first
+            to_l2(job.state, gl.where(folds, storage.state_bytes, stored.ROUNDED * stored.CHUNK))
     ptx.sync_warpgroup()
 
     scores, row_scales, scales = prepare.score(
         tile[1], tile[0], shared(GATES), shared(VECTORS), scale, dtype, NORMALIZE
     )
     prepare.store_scales(shared(RECORD), scales, dtype)
+    job = recall()
+    low = stored.load_half(job.state, base > job.folded, 0, dtype)
     n, p = prepare.weigh(scores, shared(VECTORS))
-    n, p, job = stages.settled(n), stages.settled(p), recall()
-    s = stored.load_rounded(job.state, base > job.folded, dtype)
+    n, p = stages.settled(n), stages.settled(p)
     if ptx.warp() < strips[1]:
         inverse.store(shared(BLOCKS), n)
+    s = low, stored.load_half(job.state, base > job.folded, 1, dtype)
     ptx.sync_warpgroup()
     stages.solve(p, row_scales, strips, folds, dtype)
-    rows.keep_gathered(tile, recall(), storage, base, strips[1])  # first by the warps that had nothing to solve
+    if many | (ptx.warp() != strips[1] - 1):  # the warp that has just solved comes last, and gets none of six rows
+        rows.keep_gathered(tile, recall(), storage, base, strips[1])
     ptx.sync_warpgroup()
     if dtype == gl.float16:
         if ptx.warp() < 2:
@@ -141,6 +152,8 @@ def gated_delta_step(
     NORMALIZE: gl.constexpr,
 ) -> None:
     if find_job(tokens, gates, batch, asked, storage, ahead, long):
+        if (_place(batch) < ahead.first) & (_rank(batch) > ahead.prompt) & (recall().stop > 0):
+            await_turn(_rank(batch) - ahead.prompt, ahead)
         base = 0
         while tl.condition(base < ptx.uniform(recall().stop), disable_licm=True):
             _replay(base, tokens, gates, storage, scale, NORMALIZE)

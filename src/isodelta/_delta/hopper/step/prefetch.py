@@ -15,11 +15,11 @@ from isodelta._delta.hopper.step.stored import CHUNK, ROUNDED, Home, Storage
 
 
 class Lookahead(NamedTuple):
-    """All but the last count sequences."""
-
-    first: Any  # so many start at once, and prefetch their own rows while the previous kernel ends
-    distance: Any  # the others' rows are prefetched by the block that is so far ahead
-    sorted: Any  # from here on, those that may fold go first
+    first: Any  # so many sequences start at once, and prefetch their own rows while the previous kernel ends
+    distance: Any  # the others' rows are prefetched by the block that is so many sequences ahead
+    prompt: Any  # so many blocks prefetch their state then too, and do not wait their turn
+    turn: Any  # cycles, a little less than memory takes to serve a block
+    sorted: Any  # from this sequence on, those that may fold go first
     tokens: Any  # that a sequence is expected to get
 
 
@@ -58,6 +58,10 @@ def prefetch_rows(
 
 
 @gluon.jit
-def prefetch_rest(state: gl.tensor, storage: Storage) -> None:
-    """What a fold needs of the state."""
-    to_l2(state + ROUNDED * CHUNK, storage.state_bytes - ROUNDED * CHUNK)
+def await_turn(turns: gl.tensor, ahead: Lookahead) -> None:
+    """Blocks that start together would share the memory, and then all compute while it idles, and so on in waves."""
+    text: gl.constexpr = """{ .reg .b32 start, now; .reg .pred p; mov.u32 start, %clock;
+        again: mov.u32 now, %clock; sub.u32 now, now, start; setp.lt.u32 p, now, $1; @p bra.uni again; }"""
+    if ptx.warp() == 0:
+        ptx.do(text, ",r", (turns * ahead.turn,))
+    ptx.sync_warpgroup()

@@ -166,11 +166,13 @@ def _rounded_text(half: int) -> str:
 
 
 @gluon.jit
-def load_rounded(state: gl.tensor, drafted: gl.tensor, dtype: gl.constexpr) -> gl.tuple:
-    """Both halves, from the slot or from the stack."""
+def load_half(state: gl.tensor, drafted: gl.tensor, half: gl.constexpr, dtype: gl.constexpr) -> gl.tensor:
+    """Rounded, from the slot or from the stack."""
     constraints: gl.constexpr = "=&r," * 32 + "l," * 8 + "r," * 7 + "r"
-    operands, both = (_own_part(state), drafted.to(gl.int32)), ()
-    for half in gl.static_range(2):
-        strips = gl.inline_asm_elementwise(_rounded_text(half), constraints, operands, (dtype.value,) * 8, False, 8)
-        both += (glue(strips),)
-    return both
+    operands = _own_part(state), drafted.to(gl.int32)
+    return glue(gl.inline_asm_elementwise(_rounded_text(half), constraints, operands, (dtype.value,) * 8, False, 8))
+
+
+@gluon.jit
+def load_rounded(state: gl.tensor, drafted: gl.tensor, dtype: gl.constexpr) -> gl.tuple:
+    return load_half(state, drafted, 0, dtype), load_half(state, drafted, 1, dtype)
