@@ -116,22 +116,24 @@ def test_nccl_gives_what_gloo_does(ranks, by, name):
 def test_random_shardings(ranks):
     draw = random.Random(0)
     for _ in range(25):
-        lengths = [draw.choice([0, 1, 2, 5, draw.randrange(70)]) for _ in range(draw.randrange(1, 5))]
+        lengths = [draw.choice([0, 1, 2, 5, draw.randrange(300)]) for _ in range(draw.randrange(1, 5))]
         size, name, total = draw.choice([2, 3, 4]), draw.choice([*RULES, CONV, CONV]), sum(lengths)
         cuts = torch.tensor([0, *sorted(draw.randint(0, total) for _ in range(size - 1)), total]).diff().tolist()
         layout = draw.choice([cuts, "contiguous", "zigzag", "zigzag_per_sequence"])
         sharding = {"cu_seqlens": offsets_of(lengths), "layout": layout, "by": draw.choice(["time", "time", "heads"])}
         heads = draw.choice([(1, 4), (2, 4), (5, 5)] if sharding["by"] == "heads" else [(1, 1), (1, 3)])
         inputs = problem(name, sharding, sizes=(8, 5), heads=heads, fused=False, stateful=draw.random() < 0.5)
-        assert_close(*both(ranks, size, sharding, name, CPU, inputs))
+        options = {} if name == CONV else {"split_time": draw.choice([False, 64])}
+        assert_close(*both(ranks, size, sharding, name, CPU, inputs, **options))
 
 
 @pytest.mark.parametrize("by", ["time", "heads"])
-def test_long_pieces_split_time_and_v_first(ranks, by):
-    sharding = {"cu_seqlens": [0, 3400], "by": by}
+@pytest.mark.parametrize("split_time", [False, 192])
+def test_pieces_of_several_segments_and_v_first(ranks, by, split_time):
+    sharding = {"cu_seqlens": [0, 250, 260, 3400, 3700], "by": by}
     x, (*gates, state), (d_out, d_state) = problem(RULES[0], sharding, sizes=(16, 8), heads=(1, 3), fused=False)
     inputs = [*x[:4], x[4] / 100], (*gates, state.mT), (d_out, d_state.mT)
-    assert_close(*both(ranks, 3, sharding, RULES[0], CPU, inputs, state_v_first=True, split_time=512))
+    assert_close(*both(ranks, 3, sharding, RULES[0], CPU, inputs, state_v_first=True, split_time=split_time))
 
 
 def test_nan_stays_in_its_sequence(ranks):

@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 from compare import relative_error
-from delta.cases import Kind
+from delta.cases import Kind, offsets_of
 
 triton = pytest.importorskip("triton")
 
@@ -59,17 +59,18 @@ def hard(x, name):
     ],
 )
 def test_maps_are_the_cpus(dtype, name, heads, v_heads):
-    """Sequences of no tile, part of one, and several segments."""
-    kind, lengths = Kind(torch.device("cpu"), dtype, 128, 128), [0, 5, 200, 0, 1100 if v_heads < 12 else 70]
+    """Of part of a tile and of many, with a sequence between that has none."""
+    kind, lengths = Kind(torch.device("cpu"), dtype, 128, 128), [5, 31, 200, 1100 if v_heads < 12 else 70]
     x = kind.tokens(sum(lengths), heads, v_heads)
     x = hard(x._replace(g=x.g / 20, beta=x.beta / 4), name)
-    found = []
+    ends, slots, found = offsets_of(lengths), kind.indices([0, -1, 1, 2]), []
+    spans = kind.indices(split.segments.spans_of([(ends[i], ends[i + 1]) for i in (0, 2, 3)], spare=1))
     for device in ("cuda", "cpu"):
-        y, offsets = x.map(lambda t, device=device: t.to(device)), kind.indices([0, *lengths]).cumsum(0).to(device)
+        y, offsets = x.map(lambda t, device=device: t.to(device)), kind.indices(ends).to(device)
         call = Call(*y, y.v, 1.0, name != "raw_keys", GateForm(), offsets)
         if device == "cuda" and ops.path_of(call) != "hopper":
             pytest.skip("needs Hopper")
-        found.append(split.transfer(call, ops.routines_of(call)).cpu())
+        found.append(split.find_maps(call, slots.to(device), spans.to(device), ops.routines_of(call))[:3].cpu())
     for actual, expected in zip(*found, strict=True):
         for a, b in zip(actual.split(128, 2), expected.split(128, 2), strict=True):
             assert relative_error(a, b) <= (0.003 if dtype == torch.bfloat16 else 0.0006)

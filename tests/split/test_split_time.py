@@ -155,17 +155,16 @@ def test_bad_offsets_give_nan(gpu_kind):
         assert b[sound:].isnan().all()
 
 
-@pytest.mark.parametrize("through", [False, True])
-def test_the_kernels_table_is_the_hosts(gpu_kind, through):
+def test_the_kernels_table_is_the_hosts(gpu_kind):
     draw = random.Random(0)
     for count in (5,) if INTERPRETED else (1, 2, 7, 300):
         offsets = [5 + x for x in offsets_of(draw.choice([0, 1, 64, 129, draw.randrange(3000)]) for _ in range(count))]
         x = gpu_kind.indices([0]).expand(1, offsets[-1] + 9, 1, 1)
         call = Call(x, x, x, x, x, x, 1.0, True, GateForm(), gpu_kind.indices(offsets))
         for rule in (segments.Rule(64, 64, 2**20), segments.Rule(500, 128, 5), segments.Rule(0, 256, 1)):
-            table = segments.cut(call, rule, through=through)
+            table = segments.cut(call, rule)
             expected = segments.Segments(*(torch.empty_like(y, device="cpu") for y in table))
-            segments._fill(expected, offsets, rule, through)
+            segments._fill(expected, offsets, rule)
             assert [y.tolist() for y in table[:-1]] == [y.tolist() for y in expected[:-1]]
 
 
@@ -177,19 +176,19 @@ def test_products_in_the_scan(kind, wide):
     maps = torch.randn(3, 2, key_dim, value_dim + key_dim, device=kind.device) / key_dim**0.5
     constants, matrices = maps.double().split((value_dim, key_dim), 3)
     start = torch.randn(2, 2, value_dim + extra, key_dim, device=kind.device).mT
-    path = ops._routines(ops.choose_path(kind.device, kind.dtype, key_dim, value_dim), False)
+    x = kind.tokens(1)
+    path = ops.routines_of(Call(*x, x.v, 1.0, True, GateForm()))
     path.advance(maps, firsts, states := start[[0, 0, 0, 0, 1]].contiguous())
     exact = [start[0].double()]
     for matrix, constant in zip(matrices, constants, strict=True):
         exact.append(matrix @ exact[-1] + torch.nn.functional.pad(constant, (0, extra)))
     assert relative_error(states, torch.stack([*exact, start[1]])) < (1e-5 if path.maps else 2e-6)
 
-    d_entries, d_exits = kind.states(5, 2), kind.states(5, 2)
-    exact = [d_entries[3].double(), *d_exits[3:].double()]
-    for r in (2, 1):
-        exact.insert(0, matrices[r].mT @ exact[0] + d_entries[r])
-    scan.retreat(maps, firsts, d_exits, d_entries)
-    assert relative_error(d_exits, torch.stack(exact)) < 2e-6
+    exact = (d_states := kind.states(5, 2)).double()
+    for r in (2, 1, 0):
+        exact[r] += matrices[r].mT @ exact[r + 1]
+    scan.retreat(maps, firsts, d_states)
+    assert relative_error(d_states, exact) < 2e-6
 
 
 @one_kind
@@ -232,5 +231,5 @@ def test_kernels_compile(target, key_dim, monkeypatch):
         table = segments.cut(Call(x, x, x, x, x, x, 1.0, True, GateForm(), torch.tensor([0, 9])), segments.filling(1))
         maps = torch.empty(3, 1, key_dim, 32 + key_dim)
         scan.advance(maps, table.firsts, states)
-        scan.retreat(maps, table.firsts, states, states)
+        scan.retreat(maps, table.firsts, states)
     assert len(kernels) == 3 and all(kernel.metadata.shared <= 2**16 for kernel in kernels)

@@ -1,101 +1,93 @@
-"""The delta rules by time: every rank runs its own pieces, from the states that truly enter them.
+"""The delta rules by time: every rank runs its own segments, from the states that truly enter them.
 
-A piece that its sequence outlives is an affine map of the state (see `_delta.split`). Each rank scans all such maps for
-a few heads, and sends each state to the rank where it enters a piece. So a rank's traffic does not grow with the group.
-In the backward the scan takes the state's gradient the other way, through the same matrices.
+A rank finds its segments' affine maps (see `_delta.split`), and composes those of each piece that its sequence
+outlives. It then scans all ranks' pieces for a few heads, and sends each state to the rank where it enters a piece. So
+its traffic does not grow with the group. The backward takes the state's gradient back through the same maps.
 """
 
-import itertools
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from isodelta._delta import api, ops, split
 from isodelta._delta.api import Arguments
 from isodelta._delta.call import Call, GateForm
-from isodelta._delta.split import scan
-from isodelta.distributed import exchange
-from isodelta.distributed.context import Context, Piece, bounds, evenly
+from isodelta._delta.split import scan, segments
+from isodelta.distributed import exchange, links
+from isodelta.distributed.context import Context
+from isodelta.distributed.links import Across, Within
 
 
-class _Side(NamedTuple):
-    """The pieces of chains that a state leaves, or those that one enters."""
-
-    own: list[Piece]
-    numbers: Tensor  # of those
-    rows: Tensor  # in the table of chains, rank after rank
-    counts: tuple[list[int], list[int]]  # of each rank: its pieces, and the heads that it scans
-
-
-class _Links(NamedTuple):
-    leaving: _Side
-    entering: _Side
-    firsts: Tensor  # each chain's first row
-    order: Tensor  # of the gathered maps, for the scan
-
-
-def _link(context: Context, v: Tensor) -> _Links:
-    chains, heads = context.chains, [*map(len, evenly(v.shape[2], context.ranks))]
-    rows = {piece: row for row, piece in enumerate(itertools.chain.from_iterable(chains))}
-
-    def side(part: slice) -> _Side:
-        by_rank: list[list[Piece]] = [[] for _ in range(context.ranks)]
-        for piece in sorted((p for chain in chains for p in chain[part]), key=lambda p: p.number):
-            by_rank[piece.rank].append(piece)
-        own, places = by_rank[context.rank], context.indices((rows[p] for row in by_rank for p in row), v)
-        return _Side(own, context.indices((p.number for p in own), v), places, ([*map(len, by_rank)], heads))
-
-    leaving = [(p.rank, p.number) for chain in chains for p in chain[:-1]]
-    arrival = {key: i for i, key in enumerate(sorted(leaving))}
-    firsts = context.indices([0, *itertools.accumulate(map(len, chains))], v, torch.int32)
-    return _Links(side(slice(-1)), side(slice(1, None)), firsts, context.indices(map(arrival.__getitem__, leaving), v))
-
-
-def run(context: Context, call: Arguments) -> tuple[Tensor, Tensor]:
+def run(context: Context, arguments: Arguments) -> tuple[Tensor, Tensor]:
     """The states have a row for each of this rank's pieces. Initial ones count only where a sequence begins."""
-    pieces, (_, _, v_heads, value_dim) = context.pieces[context.rank], call.v.shape
-    call = call._replace(cu_seqlens=context.own_offsets(call.v))
+    v, setting = arguments.v, arguments.segment
     if not context.chains:
-        return api.launch(call)
+        return api.launch(arguments._replace(cu_seqlens=context.own_offsets(v)))
+    call = call_of(arguments, None, v)
+    path = ops.routines_of(call)
+    rule = split.forward_rule(setting, call, path)
+    rules = rule if setting > 0 and rule else segments.filling(v.shape[2]), rule
+    across, within = context.once((v.device, v.shape[2], rules), lambda: links.link(context, v, *rules))
 
-    links = _link(context, call.v)
-    if call.initial is None:
-        initial = call.v.new_zeros((len(pieces), v_heads, call.k.shape[3], value_dim), dtype=torch.float32)
-    else:
-        initial = (call.initial.mT if call.v_first else call.initial).float().index_fill(0, links.entering.numbers, 0)
-    plain = call._replace(initial=initial, v_first=False, keep_state=True)
+    given = arguments.initial
+    if given is not None:
+        given = (given.mT if arguments.v_first else given)[within.openers[0]].float()
     with torch.no_grad():
-        maps, entries = _enter(context, links, plain)
-    out, final = api.launch(plain._replace(initial=initial.index_copy(0, links.entering.numbers, entries)))
+        *maps, initial = _enter(context, across, within, replace(call, cu_seqlens=within.offsets, initial=given), path)
+    if given is not None:
+        initial.index_copy_(0, within.openers[1], given)  # for autograd
+    plain = arguments._replace(cu_seqlens=within.offsets, initial=initial, v_first=False, keep_state=True, segment=0)
+    out, final = api.launch(plain)
     if out.requires_grad:
-        out, final = _Rewind.apply(out, final, context, links, call[9:], maps, *call[:5], call.A_log, call.dt_bias)
-    return out, final.mT.contiguous() if call.v_first and call.keep_state else final
+        out, final = _Rewind.apply(out, final, (context, across, within, plain[9:]), *maps, *plain[:5], *plain[7:9])
+    if arguments.keep_state:
+        final = (final.mT if arguments.v_first else final)[within.closers].contiguous()
+    return out, final
 
 
-def _enter(context: Context, links: _Links, call: Arguments) -> tuple[Tensor, Tensor]:
-    """The maps that this rank scans, and the states that enter its pieces."""
-    assert call.initial is not None
-    _, v_heads, key_dim, value_dim = call.initial.shape
-    path = ops.routines_of(call_on(context, call._replace(initial=None), [], call.v))
-    own = [call.initial.new_empty(0, v_heads, key_dim, value_dim + key_dim)]
-    own += [split.transfer(call_on(context, call, pieces, call.v), path) for pieces in _runs(links.leaving.own)]
-    maps = exchange.to_heads(context, torch.cat(own), *links.leaving.counts)[links.order]
-    states = maps.new_zeros(len(maps) + len(context.chains), maps.shape[1], key_dim, value_dim)
-    if states.numel():  # the ranks may outnumber the heads
-        path.advance(maps, links.firsts, states)
-    return maps, exchange.to_rows(context, states[links.entering.rows], *links.entering.counts)
+def call_of(arguments: Arguments, offsets: Tensor | None, out: Tensor) -> Call:
+    gates = GateForm(*arguments[7:11])
+    return Call(*arguments[:5], out, arguments.scale, arguments.normalize, gates, offsets)
+
+
+def _table(maps: Tensor, firsts: Tensor) -> Tensor:
+    """Zero states for these chains, and one more."""
+    count, v_heads, key_dim, width = maps.shape
+    return maps.new_zeros(count + len(firsts), v_heads, key_dim, width - key_dim)
+
+
+def _enter(context: Context, across: Across, within: Within, call: Call, path: split.Routines) -> tuple[Tensor, ...]:
+    """The maps of this rank's segments, those of the pieces that it scans, and the state that enters each segment."""
+
+    def advance(maps: Tensor, firsts: Tensor, states: Tensor) -> None:
+        if maps.numel():  # a rank may have no shared piece, or no head to scan
+            path.advance(maps, firsts, states)
+
+    maps = split.find_maps(call, within.map_slots, within.spans, path)
+    states = _table(maps, within.firsts)
+    if call.initial is not None:
+        states.index_copy_(0, within.entries[within.openers[1]], call.initial)[-1] = 0
+
+    # The scan takes [S | I] to [M S + N | M], which is a piece's map with any initial state folded in.
+    composed = F.pad(states, (0, call.k.shape[3]))
+    composed.diagonal(states.shape[3], 2, 3).fill_(1)
+    advance(maps, within.firsts, composed)
+    pieces = exchange.to_heads(context, composed[across.leaving.own], *across.leaving.counts)[across.order]
+    advance(pieces, across.firsts, scanned := _table(pieces, across.firsts))
+    entering = exchange.to_rows(context, scanned[across.entering.rows], *across.entering.counts)
+    advance(maps, within.firsts, states.index_copy_(0, across.entering.own, entering))
+    return maps, pieces, states[within.entries]
 
 
 class _Rewind(torch.autograd.Function):
-    """Changes nothing. Its backward adds what later ranks contribute to the gradients of this rank's final states."""
+    """Changes nothing. Its backward adds what later segments contribute to the gradient of each one's final state."""
 
     @staticmethod
-    def forward(
-        ctx: Any, out: Tensor, final: Tensor, context: Context, links: _Links, options: tuple[Any, ...], *saved: Any
-    ) -> tuple[Tensor, Tensor]:
-        ctx.context, ctx.links, ctx.options = context, links, options
+    def forward(ctx: Any, out: Tensor, final: Tensor, plan: tuple[Any, ...], *saved: Any) -> tuple[Tensor, Tensor]:
+        ctx.plan = plan
         ctx.save_for_backward(*saved)
         ctx.mark_dirty(out, final)  # or they would become views, which cannot be changed in place
         return out, final
@@ -103,34 +95,18 @@ class _Rewind(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, d_out: Tensor, d_final: Tensor) -> tuple[Tensor | None, ...]:
-        context, links, (maps, *tensors) = ctx.context, ctx.links, ctx.saved_tensors
-        call = Arguments._make((*tensors[:5], None, None, *tensors[5:], *ctx.options))
-        own, done = d_final.new_empty(len(links.entering.own), *d_final.shape[1:]), 0
-        for pieces in _runs(links.entering.own):
-            part = call_on(context, call, pieces, d_out)
-            part.final = d_final.narrow(0, pieces[0].number, len(pieces))
-            ops.routines_of(part).rewind(part, own.narrow(0, done, len(pieces)))
-            done += len(pieces)
+        (context, across, within, options), (maps, pieces, *tensors) = ctx.plan, ctx.saved_tensors
+        d_states = _table(maps, within.firsts)
+        for rows, tokens, offsets in within.runs:
+            arguments = Arguments._make((*(x[:, tokens] for x in tensors[:5]), None, None, *tensors[5:], *options))
+            call = replace(call_of(arguments, offsets, d_out[:, tokens]), final=d_final[rows])
+            ops.routines_of(call).rewind(call, own := d_final.new_empty(d_final[rows].shape))
+            d_states.index_copy_(0, within.entries[rows], own)
 
-        gathered = exchange.to_heads(context, own, *links.entering.counts)
-        d_entries, d_exits = gathered.new_empty(2, len(maps) + len(context.chains), *gathered.shape[1:])
-        d_entries.index_copy_(0, links.entering.rows, gathered)
-        scan.retreat(maps, links.firsts, d_exits, d_entries)
-        later = exchange.to_rows(context, d_exits[links.leaving.rows], *links.leaving.counts)
-        return d_out, d_final.index_add(0, links.leaving.numbers, later), *[None] * (len(ctx.needs_input_grad) - 2)
-
-
-def _runs(pieces: list[Piece]) -> Iterator[list[Piece]]:
-    """Neighbours, which one call can take."""
-    for _, run in itertools.groupby(enumerate(pieces), lambda pair: pair[1].number - pair[0]):
-        yield [piece for _, piece in run]
-
-
-def call_on(context: Context, call: Arguments, pieces: Sequence[Piece], out: Tensor) -> Call:
-    """Just some neighbouring pieces."""
-    offsets = bounds(pieces)
-    q, k, v, g, beta, out = (x[:, offsets[0] : offsets[-1]] for x in (*call[:5], out))
-    packing = None if len(pieces) == 1 else context.indices((x - offsets[0] for x in offsets), q, torch.int32)
-    initial = None if call.initial is None else call.initial.narrow(0, pieces[0].number, len(pieces))
-    gates = GateForm(call.A_log, call.dt_bias, call.lower_bound, call.beta_scale)
-    return Call(q, k, v, g, beta, out, call.scale, call.normalize, gates, packing, initial)
+        scan.retreat(maps, within.firsts, composed := d_states.clone())
+        gathered = exchange.to_heads(context, composed[across.entering.own], *across.entering.counts)
+        scanned = _table(pieces, across.firsts).index_copy_(0, across.entering.rows, gathered)
+        scan.retreat(pieces, across.firsts, scanned)
+        later = exchange.to_rows(context, scanned[across.leaving.rows], *across.leaving.counts)
+        scan.retreat(maps, within.firsts, d_states.index_copy_(0, across.leaving.own, later))
+        return d_out, d_states[within.exits].add_(d_final), *[None] * (len(ctx.needs_input_grad) - 2)

@@ -4,8 +4,8 @@ import bisect
 import functools
 import itertools
 import operator
-from collections.abc import Iterable, Sequence
-from typing import Literal, NamedTuple
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from isodelta._core import checks
 
+T = TypeVar("T")
 Layout = Literal["contiguous", "zigzag", "zigzag_per_sequence"] | Sequence[int]
 
 
@@ -78,7 +79,7 @@ class Context:
         self.spans = _spans(layout, self.offsets, self.tokens, self.ranks)
         self.sizes = [sum(map(len, spans)) for spans in self.spans]
         self.digest = hash((*self.offsets, *(x for spans in self.spans for s in spans for x in (s.start, s.stop))))
-        self._tensors: dict[object, Tensor] = {}
+        self._built: dict[Hashable, Any] = {}
 
     def shard(self, x: Tensor, dim: int = 1) -> Tensor:
         """This rank's tokens, from a tensor that holds the whole batch."""
@@ -122,26 +123,26 @@ class Context:
         rows, sequences = (self.indices(x, states) for x in ([p.number for p in last], [p.sequence for p in last]))
         return states.new_zeros(self.sequences, *states.shape[1:]).index_copy_(0, sequences, states[rows])
 
-    def indices(self, values: Iterable[int], like: Tensor, dtype: torch.dtype = torch.int64) -> Tensor:
-        """On `like`'s device, copied there once and without a sync."""
-        key = (tuple(values), like.device, dtype)
-        if key not in self._tensors:
+    def once(self, key: Hashable, build: Callable[[], T]) -> T:
+        """All layers share what follows from the sharding. They may train after an evaluation has built it."""
+        if key not in self._built:
             with torch.inference_mode(False):
-                host = torch.tensor(key[0], dtype=dtype, device="cpu", pin_memory=like.is_cuda)
-                self._tensors[key] = host.to(like.device, non_blocking=True)
-        return self._tensors[key]
+                self._built[key] = build()
+        return self._built[key]
 
-    def order(self, like: Tensor) -> tuple[Tensor, Tensor] | None:
+    def indices(self, values: Iterable[int], like: Tensor, dtype: torch.dtype = torch.int64) -> Tensor:
+        """On `like`'s device."""
+        key = (tuple(values), like.device, dtype)
+        return self.once(key, lambda: _upload(torch.tensor(key[0], dtype=dtype, device="cpu"), like))
+
+    def order(self, like: Tensor) -> Tensor | None:
         """Unless the ranks' tokens end to end are the batch: the place of each token among them, and the inverse."""
-        if all(len(spans) == 1 for spans in self.spans):
-            return None
-        if like.device not in self._tensors:
-            with torch.inference_mode(False):
-                tokens = torch.cat([torch.arange(s.start, s.stop, device="cpu") for row in self.spans for s in row])
-                host = torch.stack((tokens.argsort(), tokens))
-                self._tensors[like.device] = (host.pin_memory() if like.is_cuda else host).to(like.device, None, True)
-        places, tokens = self._tensors[like.device]
-        return places, tokens
+
+        def build() -> Tensor:
+            tokens = torch.cat([torch.arange(s.start, s.stop, device="cpu") for row in self.spans for s in row])
+            return _upload(torch.stack((tokens.argsort(), tokens)), like)
+
+        return None if all(len(spans) == 1 for spans in self.spans) else self.once(like.device, build)
 
     def _length(self, sequence: int) -> int:
         return self.offsets[sequence + 1] - self.offsets[sequence]
@@ -154,6 +155,11 @@ def bounds(pieces: Sequence[Piece]) -> list[int]:
 
 def evenly(count: int, parts: int, start: int = 0) -> list[range]:
     return [range(start + count * i // parts, start + count * (i + 1) // parts) for i in range(parts)]
+
+
+def _upload(host: Tensor, like: Tensor) -> Tensor:
+    """Without a sync."""
+    return host.pin_memory().to(like.device, non_blocking=True) if like.is_cuda else host
 
 
 def _integers(name: str, values: Tensor | Sequence[int]) -> list[int]:

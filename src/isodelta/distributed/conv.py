@@ -54,7 +54,7 @@ def causal_conv1d(
         return y, None if final is None else exchange.among_heads(final, own, x.shape[2])
 
     pieces, depth = context.pieces[context.rank], weight.shape[1] - 1
-    route = _route(context, depth)
+    route = context.once(depth, lambda: _route(context, depth))
     x, fetched = _Fetch.apply(x, context, route)
     before = x.new_zeros(1, x.shape[2]) if initial_state is None else initial_state.mT.flatten(0, 1)
     rows = (row if initial_state is not None else min(row, len(fetched)) for row in route.histories)

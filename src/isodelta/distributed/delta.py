@@ -107,7 +107,7 @@ def _describe(context: Context, call: Arguments, by_piece: bool) -> dict[str, An
             f"v has {v_heads} heads; by heads it needs one for each of {context.ranks} ranks, so split by time"
         )
     if checks.values_wanted(call.q):
-        validate.values(by_time.call_on(context, call._replace(initial=None), context.pieces[context.rank], call.v))
+        validate.values(by_time.call_of(call, context.own_offsets(call.v), call.v))
     names = ("lower_bound", "beta_scale", "scale", "normalize_qk", "state_v_first", "output_final_state")
     return facts | dict(zip(names, call[9:], strict=False))
 

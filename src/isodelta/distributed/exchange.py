@@ -88,10 +88,9 @@ def swap(group: Group, x: Tensor, sent: Sequence[int], received: Sequence[int]) 
 
 def to_heads(context: Context, x: Tensor, rows: Sequence[int], heads: Sequence[int]) -> Tensor:
     """From [this rank's rows, all heads, ...] to [all rows, this rank's heads, ...], given each rank's counts."""
-    buffer, blocks = x.new_empty(x.numel()), _blocks(len(x), heads, x.shape[2:])
-    parts = [part.view(shape) for part, shape in zip(buffer.split([*map(math.prod, blocks)]), blocks, strict=True)]
-    if x.numel():
-        torch.split_with_sizes_copy(x, heads, 1, out=parts)
+    buffer, blocks = x.new_empty(x.numel()) if len(x) > 1 else x.flatten(), _blocks(len(x), heads, x.shape[2:])
+    if len(x) > 1 and x.numel():
+        torch.split_with_sizes_copy(x, heads, 1, out=_parts(buffer, blocks))
     own = (heads[context.rank], *x.shape[2:])
     result = swap(context.group, buffer, [*map(math.prod, blocks)], [count * math.prod(own) for count in rows])
     return result.view(sum(rows), *own)
@@ -100,9 +99,15 @@ def to_heads(context: Context, x: Tensor, rows: Sequence[int], heads: Sequence[i
 def to_rows(context: Context, x: Tensor, rows: Sequence[int], heads: Sequence[int]) -> Tensor:
     """The inverse of `to_heads`."""
     blocks = _blocks(rows[context.rank], heads, x.shape[2:])
-    sizes = [*map(math.prod, blocks)]
-    buffer = swap(context.group, x.flatten(), [count * math.prod(x.shape[1:]) for count in rows], sizes)
-    return torch.cat([part.view(shape) for part, shape in zip(buffer.split(sizes), blocks, strict=True)], 1)
+    sent = [count * math.prod(x.shape[1:]) for count in rows]
+    buffer = swap(context.group, x.flatten(), sent, [*map(math.prod, blocks)])
+    if rows[context.rank] > 1:
+        return torch.cat(_parts(buffer, blocks), 1)
+    return buffer.view(rows[context.rank], sum(heads), *x.shape[2:])
+
+
+def _parts(buffer: Tensor, blocks: list[tuple[int, ...]]) -> list[Tensor]:
+    return [part.view(shape) for part, shape in zip(buffer.split([*map(math.prod, blocks)]), blocks, strict=True)]
 
 
 def _blocks(rows: int, heads: Sequence[int], rest: Sequence[int]) -> list[tuple[int, ...]]:

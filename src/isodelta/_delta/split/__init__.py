@@ -5,7 +5,7 @@ then all segments run at once as if they were sequences. Nothing is dropped. The
 gradient of the state, which goes through M^T.
 """
 
-from isodelta._delta.split.passes import Routines, backward, forward, transfer
+from isodelta._delta.split.passes import Routines, backward, find_maps, forward, forward_rule
 from isodelta._delta.split.segments import setting
 
-__all__ = ["Routines", "backward", "forward", "setting", "transfer"]
+__all__ = ["Routines", "backward", "find_maps", "forward", "forward_rule", "setting"]

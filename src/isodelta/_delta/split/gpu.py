@@ -18,15 +18,15 @@ _COLUMNS = tl.constexpr(16)  # of the state, in one block of the scan
 def _measure(batch: tl.tuple, rule: tl.tuple, n: tl.tensor) -> tuple[tl.tensor, ...]:
     """A sequence's start and end, the length and number of its segments, and the tiles in those that have maps."""
     given, stride, length, good = batch
-    above, least, pieces, through = rule
+    above, least, pieces = rule
     start, end = n * length, (n + 1) * length
     if given is not None:
         start = tl.load(given + n * stride, n < good, 0).to(tl.int32)
         end = tl.load(given + (n + 1) * stride, n < good, -1).to(tl.int32)
     size = tl.maximum(end - start, 1)
     step = tl.where(size > above, tl.maximum(least, tl.cdiv(size, TILE * pieces) * TILE), size)
-    parts = tl.where(n < good, tl.cdiv(size, step) + through, 1)
-    return start, end, step, parts, tl.cdiv(tl.minimum((parts - 1) * step, tl.maximum(end - start, 0)), TILE)
+    parts = tl.where(n < good, tl.cdiv(size, step), 1)
+    return start, end, step, parts, (parts - 1) * step // TILE
 
 
 @triton.jit
@@ -40,7 +40,7 @@ def _write(
         tl.store(table[4] + 3 * number + field, values[4 + field], mapped)
 
 
-@triton.jit(do_not_specialize=range(7, 22))
+@triton.jit(do_not_specialize=range(7, 21))
 def _cut(
     offsets: tl.tensor,
     firsts: tl.tensor,
@@ -57,7 +57,6 @@ def _cut(
     above: tl.int32,
     least: tl.int32,
     pieces: tl.int32,
-    through: tl.int32,
     v_heads: tl.int32,
     initial_slot: tl.int64,
     initial_head: tl.int64,
@@ -82,7 +81,7 @@ def _cut(
     if given is not None:
         good = plan.count_good(given, stride, count, length).to(tl.int32)
         tail = tl.where(good == count, tl.load(given + count * stride).to(tl.int32), -1)
-    batch, rule = (given, stride, length, good), (above, least, pieces, through)
+    batch, rule = (given, stride, length, good), (above, least, pieces)
     lanes, first, done = tl.arange(0, _LANES), 0, 0
     for base in range(0, n, _LANES):
         earlier = _measure(batch, rule, base + lanes)
@@ -128,59 +127,50 @@ def _times(state: tl.tuple, matrix: tl.tensor, K: tl.constexpr, TRANSPOSED: tl.c
 def _scan(
     table: tl.tensor,
     maps: tl.tensor,
-    d_entries: tl.tensor | None,
     firsts: tl.tensor,
     v_heads: tl.int32,
     K: tl.constexpr,
     V: tl.constexpr,
     WIDTH: tl.constexpr,
+    BACK: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    """One chain, one head and a few of the table's WIDTH columns: `scan.advance`, or with `d_entries` `retreat`."""
-    BACK: tl.constexpr = d_entries is not None
+    """One chain, one head and a few of the table's WIDTH columns: `scan.advance`, or `scan.retreat`."""
     n, head, value = states.share(tl.program_id(0), v_heads, WIDTH, _COLUMNS)
     first, last = tl.load(firsts + n), tl.load(firsts + n + 1) - 1
     if first == last:
         return
     table, stride = table + head * (K * WIDTH), v_heads.to(tl.int64) * (K * WIDTH)
     state = states.constant(0.0, K, _COLUMNS)
-    if BACK:
-        state = states.load(d_entries + head * (K * V) + last * stride, (V, 1), True, value, state, K, V)
-        states.store(table + (last - 1) * stride, (V, 1), True, value, state, K, V)
-    else:
-        state = states.load(table + first * stride, (WIDTH, 1), True, value, state, K, WIDTH)
-
-    for i in tl.range(0, last - first - BACK, num_stages=STAGES):
+    state = states.load(table + (last if BACK else first) * stride, (WIDTH, 1), True, value, state, K, WIDTH)
+    for i in tl.range(0, last - first, num_stages=STAGES):
         r = last - 1 - i if BACK else first + i
-        own = maps + ((r - n) * v_heads + head) * (K * (V + K))
-        if BACK:
-            constant = states.load(d_entries + head * (K * V) + r * stride, (V, 1), True, value, state, K, V)
-        else:
-            constant = states.load(own, (V + K, 1), True, value, state, K, V)
+        own, target = maps + ((r - n) * v_heads + head) * (K * (V + K)), table + (r + 1 - BACK) * stride
+        constant = states.load(target if BACK else own, (V if BACK else V + K, 1), True, value, state, K, V)
         mapped = _times(state, own + V, K, BACK, V)
         state = ()
         for part in tl.static_range(len(mapped)):
             state += (mapped[part] + constant[part],)
-        states.store(table + (r + (-1 if BACK else 1)) * stride, (WIDTH, 1), True, value, state, K, WIDTH)
+        states.store(target, (WIDTH, 1), True, value, state, K, WIDTH)
 
 
 _launch_cut, _launch_scan = Launcher(_cut), Launcher(_scan)
 
 
-def cut(table: tuple[Tensor, ...], call: Call, rule: tuple[int, ...], through: bool) -> None:
+def cut(table: tuple[Tensor, ...], call: Call, rule: tuple[int, ...]) -> None:
     given, (rows, v_heads, key_dim, width) = call.cu_seqlens, table[-1].shape
     a, b = ((0, 0, 0, 0) if x is None else x.stride() for x in (call.initial, call.final))
     _launch_cut(
         (call.sequences * v_heads * triton.cdiv(width, _BLOCK.value), 1, 1),
         *(*table, given, 0 if given is None else given.stride(0), call.sequences, call.q.shape[1], rows),
-        *(*rule, int(through), v_heads, *a[:2], *b[:2], call.final, *b[2:], call.initial, *a[2:], key_dim, width),
+        *(*rule, v_heads, *a[:2], *b[:2], call.final, *b[2:], call.initial, *a[2:], key_dim, width),
     )
 
 
-def scan(maps: Tensor, firsts: Tensor, table: Tensor, d_entries: Tensor | None) -> None:
+def scan(maps: Tensor, firsts: Tensor, table: Tensor, back: bool) -> None:
     _, v_heads, key_dim, width = table.shape
     _launch_scan(
         ((len(firsts) - 1) * v_heads * triton.cdiv(width, _COLUMNS.value), 1, 1),
-        *(table, maps, d_entries, firsts, v_heads, key_dim, maps.shape[3] - key_dim, width, 2 if key_dim <= 128 else 1),
+        *(table, maps, firsts, v_heads, key_dim, maps.shape[3] - key_dim, width, back, 2 if key_dim <= 128 else 1),
         num_stages=1,
     )

@@ -24,14 +24,18 @@ class Routines(NamedTuple):
     advance: Callable[[Tensor, Tensor, Tensor], None] = scan.advance
 
 
+def forward_rule(setting: int, call: Call, path: Routines) -> segments.Rule | None:
+    return segments.rule_for(setting, call, fewest=8 if path.maps else 16)
+
+
 def forward(call: Call, setting: int, path: Routines) -> None:
     """The call has no slots or checkpoints."""
-    rule = segments.rule_for(setting, call, fewest=8 if path.maps else 16)
+    rule = forward_rule(setting, call, path)
     if rule is None:
         return path.forward(call)
     table = segments.cut(call, rule)
     call = _packed(call, table)
-    path.advance(_maps(call, table, path), table.firsts, table.entries)
+    path.advance(find_maps(call, table.map_slots, table.spans, path), table.firsts, table.entries)
     final_slots = None if call.final is None else table.final_slots
     return path.forward(replace(call, initial=table.entries, initial_slots=table.own_slots, final_slots=final_slots))
 
@@ -43,14 +47,15 @@ def backward(call: Call, grads: Grads, setting: int, path: Routines) -> None:
         return path.backward(call, grads)
     table = segments.cut(replace(call, final=None), rule)
     call = _packed(call, table)
-    path.advance(maps := _maps(call, table, path), table.firsts, table.entries)
+    path.advance(maps := find_maps(call, table.map_slots, table.spans, path), table.firsts, table.entries)
 
     d_entries, d_exits = torch.empty_like(table.entries), torch.zeros_like(table.entries)
     if call.final is not None:
         d_exits[table.firsts[1:] - 1] = call.final.float()
     call = replace(call, initial=table.entries, final=d_exits)
     path.rewind(call, d_entries)
-    scan.retreat(maps, table.firsts, d_exits, d_entries)
+    scan.retreat(maps, table.firsts, d_entries)
+    torch.where((table.map_slots[:-1] >= 0).view(-1, 1, 1, 1), d_entries[1:], d_exits[:-1], out=d_exits[:-1])
     del maps
 
     path.backward(call, Grads._make((*map(_flat, grads[:5]), None if grads.initial is None else d_entries)))
@@ -59,14 +64,24 @@ def backward(call: Call, grads: Grads, setting: int, path: Routines) -> None:
     return None
 
 
-def transfer(call: Call, path: Routines) -> Tensor:
-    """Each whole sequence's map, [N, HV, K, V + K]. Its N is the state that `call.initial` becomes."""
-    start = _identity(call, call.sequences)
-    if call.initial is not None:
-        start = torch.cat((call.initial.float(), start[..., call.v.shape[3] :]), 3)
-    table = segments.cut(replace(call, initial=start), segments.filling(call.v.shape[2]), through=True)
-    path.advance(_maps(_packed(call, table), table, path), table.firsts, table.entries)
-    return table.entries[table.firsts[1:] - 1]
+def find_maps(call: Call, slots: Tensor, spans: Tensor, path: Routines) -> Tensor:
+    """Of some of a packed call's sequences, as `Segments.map_slots` and `spans` name them.
+
+    N is the state that zeros become, and M is the one that the identity becomes when all values are zero.
+    """
+    key_dim, (_, _, v_heads, value_dim) = call.k.shape[3], call.v.shape
+    maps = call.v.new_empty((len(spans), v_heads, key_dim, value_dim + key_dim), dtype=torch.float32)
+    if len(maps) and path.maps is not None:
+        path.maps(call, spans, maps)
+    elif len(maps):
+        assert call.cu_seqlens is not None
+        wanted = F.pad((call.cu_seqlens.diff() * (slots >= 0))[:, None], (1, 0))  # spares a GPU the other rows
+        call = replace(call, initial_slots=slots, final_slots=slots, spans=wanted)
+        start = F.pad(torch.eye(key_dim, dtype=maps.dtype, device=maps.device), (value_dim, 0)).expand_as(maps)
+        values = call.v, call.v.new_zeros(key_dim).expand(*call.v.shape[:3], -1)
+        for v, initial, final in zip(values, *(x.split((value_dim, key_dim), 3) for x in (start, maps)), strict=True):
+            path.forward(replace(call, v=v, out=v.new_empty(v.shape), initial=initial, final=final))
+    return maps
 
 
 def _flat(x: Tensor) -> Tensor:
@@ -76,26 +91,3 @@ def _flat(x: Tensor) -> Tensor:
 def _packed(call: Call, table: Segments) -> Call:
     q, k, v, g, beta, out = map(_flat, (call.q, call.k, call.v, call.g, call.beta, call.out))
     return replace(call, q=q, k=k, v=v, g=g, beta=beta, out=out, cu_seqlens=table.offsets)
-
-
-def _identity(call: Call, count: int) -> Tensor:
-    """The map of no tokens."""
-    _, _, v_heads, value_dim = call.v.shape
-    identity = torch.eye(call.k.shape[3], dtype=torch.float32, device=call.k.device)
-    return F.pad(identity, (value_dim, 0)).expand(count, v_heads, -1, -1)
-
-
-def _maps(call: Call, table: Segments, path: Routines) -> Tensor:
-    """N is the state that zeros become, and M is the one that the identity becomes when all values are zero."""
-    key_dim, (_, _, v_heads, value_dim) = call.k.shape[3], call.v.shape
-    maps = table.entries.new_empty((len(table.spans), v_heads, key_dim, value_dim + key_dim))
-    if path.maps is not None:
-        path.maps(call, table.spans, maps)
-        return maps
-    spans = F.pad((table.offsets.diff() * (table.map_slots >= 0))[:, None], (1, 0))  # spares a GPU the other rows
-    call = replace(call, initial_slots=table.map_slots, final_slots=table.map_slots, spans=spans)
-    values = call.v, call.v.new_zeros(key_dim).expand(*call.v.shape[:3], -1)
-    starts, results = (x.split((value_dim, key_dim), 3) for x in (_identity(call, len(maps)), maps))
-    for v, initial, final in zip(values, starts, results, strict=True):
-        path.forward(replace(call, v=v, out=v.new_empty(v.shape), initial=initial, final=final))
-    return maps

@@ -20,7 +20,7 @@ def advance(maps: Tensor, firsts: Tensor, states: Tensor) -> None:
     if segments.on_gpu(states):
         from isodelta._delta.split import gpu
 
-        gpu.scan(maps, firsts, states, None)
+        gpu.scan(maps, firsts, states, False)
         return
     matrices, constants = _parts(maps)
     for n, (first, end) in enumerate(itertools.pairwise(firsts.tolist())):
@@ -28,20 +28,17 @@ def advance(maps: Tensor, firsts: Tensor, states: Tensor) -> None:
             states[r + 1] = _step(matrices[r - n], states[r], constants[r - n])
 
 
-def retreat(maps: Tensor, firsts: Tensor, d_exits: Tensor, d_entries: Tensor) -> None:
-    """The gradient of the state that leaves each row but a chain's last, which is left as it is.
-
-    `d_entries` is that of the state that enters each row, through that row's own results alone.
-    """
-    if segments.on_gpu(d_exits):
+def retreat(maps: Tensor, firsts: Tensor, d_states: Tensor) -> None:
+    """Each row holds its state's gradient through its own segment's results alone. This adds the later rows' part."""
+    if segments.on_gpu(d_states):
         from isodelta._delta.split import gpu
 
-        gpu.scan(maps, firsts, d_exits, d_entries)
+        gpu.scan(maps, firsts, d_states, True)
         return
     matrices = _parts(maps)[0].mT
     for n, (first, end) in enumerate(itertools.pairwise(firsts.tolist())):
-        for r in range(end - 1, first, -1):
-            d_exits[r - 1] = d_entries[r] if r == end - 1 else _step(matrices[r - n], d_exits[r], d_entries[r])
+        for r in reversed(range(first, end - 1)):
+            d_states[r] = _step(matrices[r - n], d_states[r + 1], d_states[r])
 
 
 def _parts(maps: Tensor) -> tuple[Tensor, Tensor]:

@@ -20,10 +20,10 @@ class Rule(NamedTuple):
     least: int
     pieces: int
 
-    def step(self, length: int) -> int:
-        if length <= self.above:
-            return max(length, 1)
-        return max(self.least, -(-length // (TILE * self.pieces)) * TILE)
+    def starts(self, start: int, end: int) -> list[int]:
+        if end - start <= self.above:
+            return [start]
+        return [*range(start, end, max(self.least, -(-(end - start) // (TILE * self.pieces)) * TILE))]
 
 
 def setting(split_time: object) -> int:
@@ -68,27 +68,22 @@ class Segments(NamedTuple):
     entries: Tensor  # [R, HV, K, V]: the state that enters each, in fp32. The other fields are int32
 
 
-def cut(call: Call, rule: Rule, *, through: bool = False) -> Segments:
-    """Of the entries, only each sequence's first is filled in. After a bad offset, `call.final` becomes NaN.
-
-    With `through`, each sequence ends in an empty segment, so that all its tokens have maps.
-    """
+def cut(call: Call, rule: Rule) -> Segments:
+    """Of the entries, only each sequence's first is filled in. After a bad offset, `call.final` becomes NaN."""
     batch, length = call.q.shape[:2]
     count, tokens = call.sequences, batch * length
-    cuts = min(max(tokens - 1, 0) // rule.least, min(count, tokens // (rule.above + 1)) * (rule.pieces - 1))
-    maps = cuts + count * through
+    maps = min(max(tokens - 1, 0) // rule.least, min(count, tokens // (rule.above + 1)) * (rule.pieces - 1))
     rows = count + maps
     shapes = (rows + 1, count + 1, rows, rows, rows, (maps, 3))
-    state = (call.v.shape[2], call.k.shape[3], call.v.shape[3]) if call.initial is None else call.initial.shape[1:]
-    entries = call.q.new_empty((rows, *state), dtype=torch.float32)
+    entries = call.q.new_empty((rows, call.v.shape[2], call.k.shape[3], call.v.shape[3]), dtype=torch.float32)
     table = Segments._make((*(call.q.new_empty(shape, dtype=torch.int32) for shape in shapes), entries))
     if on_gpu(call.q):
         from isodelta._delta.split import gpu
 
-        gpu.cut(table, call, rule, through)
+        gpu.cut(table, call, rule)
     else:
         offsets = [n * length for n in range(batch + 1)] if call.cu_seqlens is None else call.cu_seqlens.tolist()
-        _fill(table, offsets, rule, through)
+        _fill(table, offsets, rule)
         entries[table.firsts[:-1]] = 0 if call.initial is None else call.initial.float()
     return table
 
@@ -97,21 +92,24 @@ def on_gpu(x: Tensor) -> bool:
     return x.is_cuda
 
 
-def _fill(table: Segments, offsets: list[int], rule: Rule, through: bool) -> None:
+def spans_of(segments: list[tuple[int, int]], spare: int = 0) -> list[tuple[int, int, int]]:
+    """`Segments.spans`, from the first token and the end of each segment that has a map."""
+    tiles = [0, *itertools.accumulate(-(-(end - start) // TILE) for start, end in segments)]
+    return [(start, end - start, tiles[i]) for i, (start, end) in enumerate(segments)] + [(0, -1, tiles[-1])] * spare
+
+
+def _fill(table: Segments, offsets: list[int], rule: Rule) -> None:
     records: list[tuple[int, ...]] = []
-    spans: list[tuple[int, ...]] = []
-    firsts, tiles = [0], 0
+    mapped: list[tuple[int, int]] = []
+    firsts = [0]
     for n, (start, end) in enumerate(itertools.pairwise(offsets)):
-        starts = [*range(start, max(end, start + 1), rule.step(end - start)), *[end] * through]
-        for first, last in itertools.pairwise(starts):
-            records.append((first, len(records), -1, len(spans)))
-            spans.append((first, last - first, tiles))
-            tiles += -(-(last - first) // TILE)
+        starts = rule.starts(start, end)
+        for segment in itertools.pairwise(starts):
+            records.append((segment[0], len(records), -1, len(mapped)))
+            mapped.append(segment)
         records.append((starts[-1], len(records), n, -1))
         firsts.append(len(records))
-    spare = len(table.spans) - len(spans)
+    spare = len(table.spans) - len(mapped)
     bounds, *slots = zip(*records, *[(offsets[-1], -1, -1, -1)] * spare, strict=True)
-    for target, values in zip(
-        table[:-1], ((*bounds, offsets[-1]), firsts, *slots, spans + [(0, -1, tiles)] * spare), strict=True
-    ):
+    for target, values in zip(table, ((*bounds, offsets[-1]), firsts, *slots, spans_of(mapped, spare)), strict=False):
         target.copy_(torch.tensor(values, device="cpu").view(target.shape))
