@@ -56,7 +56,7 @@ def _isodelta(d: Decode) -> Bound:
     cache = isodelta.StateCache(
         len(slots), *sizes, dtype=q.dtype, device=q.device, rule=d.w.rule, max_drafts=max(drafts, 8)
     )
-    extend = functools.partial(cache.extend, gates=gates, normalize_qk=d.w.normalize)
+    extend: Callable[..., Tensor] = functools.partial(cache.extend, gates=gates, normalize_qk=d.w.normalize)
     cache.load(slots[:1], d.w.state[:1])
     for group in slots[1:].split(TILE) if len(slots) > 1 else ():
         offsets = F.pad(torch.randperm(TILE)[: len(group)].cumsum(0), (1, 0))

@@ -115,7 +115,7 @@ def _run_chain(stretch: Stretch, states: States, half: gl.tensor, dtype: gl.cons
                 stop = ptx.uniform(gl.maximum(first + ((gl.minimum(token, piece.end) - piece.start + 63) >> 6), t))
                 state, t = _run_tiles(state, t, stop, states, piece, half, dtype, BLOCKS), stop
                 if ptx.uniform(((token > piece.start) & (token <= piece.end) & (slot >= 0)).to(gl.int32)) != 0:
-                    store_cached(states, slot, piece, half, state)
+                    store_cached(states.cache, slot, piece, half, state)
         if ((piece.end - piece.start) & 63 == 0) & (not piece.pauses):
             store_checkpoint(states, piece, half, piece.end, state)
         store_state(states, stretch, piece, half, state)

@@ -142,8 +142,8 @@ def store_state(states: States, stretch: Stretch, piece: Piece, half: gl.tensor,
 
 
 @gluon.jit
-def store_cached(states: States, slot: gl.tensor, piece: Piece, half: gl.tensor, state: gl.tensor) -> None:
-    stored.store(stored.home(states.cache, slot, piece.head).state, half, state, states.cache.pointer.dtype.element_ty)
+def store_cached(cache: Storage, slot: gl.tensor, piece: Piece, half: gl.tensor, state: gl.tensor) -> None:
+    stored.store(stored.home(cache, slot, piece.head).state, half, state, cache.pointer.dtype.element_ty)
 
 
 @gluon.jit

@@ -20,7 +20,7 @@ from isodelta._delta.hopper.step.stored import Storage
 
 _Arguments = collections.namedtuple("_Arguments", gated_delta_step.arg_names)  # type: ignore[misc]
 
-_TURN = 20
+_TURN = 20  # cycles: see `Lookahead`
 _NEVER = 2**31 - 1
 _GRID_HEIGHT = 65535
 
@@ -67,7 +67,7 @@ def _program(variant: driver.Variant, device: int) -> driver.Program:
 @functools.lru_cache(256)
 def _plan(device: int, *description: Any) -> _Plan:
     step, rest = arguments(*description)
-    heads, packed, sequences, tokens = step.batch.bundles, step.batch.offsets is not None, *step.batch[:2]
+    (sequences, tokens, heads), packed = step.batch[:3], step.batch.offsets is not None
     multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count
     first, distance = -(-kernel.RESIDENT * multiprocessors // heads), -(-multiprocessors // heads)
     drafting = step.asked.drafts is not None or step.asked.all_drafts > 0
@@ -108,7 +108,7 @@ def arguments(geometry: Geometry, drafts: int, forms: tuple[Any, ...], *options:
     if sequences == 0 or batch.tokens - (sequences - 1) * max(drafts, 1) * packed <= above:
         above = _NEVER
     long = spans.Spans(Pointer(len(forms) + 1, torch.int32), above)
-    asked = requests.Requests(slots, each, drafts, positions, targets)
+    asked = requests.Requests._make((slots, each, drafts, positions, targets))
     step = (
         requests.Tokens(q, k, v, out),
         plain.gates,

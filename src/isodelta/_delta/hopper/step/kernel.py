@@ -154,8 +154,7 @@ def gated_delta_step(
     if find_job(tokens, gates, batch, asked, storage, ahead, long):
         if (_place(batch) < ahead.first) & (_rank(batch) > ahead.prompt) & (recall().stop > 0):
             await_turn(_rank(batch) - ahead.prompt, ahead)
-        base = 0
-        while tl.condition(base < ptx.uniform(recall().stop), disable_licm=True):
+        # The loop mostly runs once, and whatever is hoisted out of it spills.
+        for base in tl.range(0, ptx.uniform(recall().stop), 64, disable_licm=True):
             _replay(base, tokens, gates, storage, scale, NORMALIZE)
-            base += 64
         rows.keep_rest(tokens, gates, recall(), storage)

@@ -155,7 +155,8 @@ def post_tokens(
     at: gl.tensor, sequence: gl.tensor, tokens: Tokens, gates: Gates, batch: Batch, storage: Storage
 ) -> None:
     batch_row, first = _first_token(batch, sequence)
-    head, addresses = gl.program_id(0), ()
+    head = gl.program_id(0)
+    addresses: gl.tuple = ()
     for i in gl.static_range(6):
         x = tokens[i] if i < 4 else gates[i - 4]
         addresses += (copies._pointer(x, batch_row, first, key_head(storage, head) if i < 2 else head).to(gl.int64),)
@@ -245,7 +246,8 @@ def admit(
     if (count > long.above) & (head == 0):
         row, earlier = _long_before(long, batch, sequence)
         token = batch_row * batch.tokens + first - start
-        span = earlier + count, token + gl.where(live, stop, start + count)
+        span: gl.tuple = ()
+        span += earlier + count, token + gl.where(live, stop, start + count)
         span += gl.where(live & (snapshot > stop), token + snapshot, -1), target
         span += gl.where(live & (folded > stop), token + folded, -1), gl.where(live, slot, -1)
         span += token + start + count, -1

@@ -138,7 +138,8 @@ def _keep_eight(tokens: Tokens, job: Job, storage: Storage, position: gl.tensor,
     """Every eighth row of V from `position` on, and of K if `keys`, with all their loads in flight at once."""
     load: gl.constexpr = """mov.b32 $0, 0; mov.b32 $1, 0; mov.b32 $2, 0; mov.b32 $3, 0;
         @$5 ld.global.v4.b32 {$0, $1, $2, $3}, [$4];"""
-    row, moves = requests.ring_row(job.ring_row + position, storage) - job.ring_row, ()
+    row = requests.ring_row(job.ring_row + position, storage) - job.ring_row
+    moves: gl.tuple = ()
     for i in gl.static_range(0, 64, 8):
         for j in gl.static_range(2):
             source, wanted = in_call(tokens, job, 1 + j, position + i), (position + i < job.end) & (True if j else keys)

@@ -77,7 +77,8 @@ def solve(p: gl.tensor, row_scales: gl.tuple, strips: gl.tuple, folds: gl.tensor
 @gluon.jit
 def residuals(s: gl.tuple, part: gl.constexpr) -> gl.tuple:
     """Both halves of R for 32 tokens."""
-    keys, r = mma.locate(shared(KEYS) + 4096 * part), ()
+    keys = mma.locate(shared(KEYS) + 4096 * part)
+    r: gl.tuple = ()
     sk = mma.with_strip(s[0], keys, 2), mma.with_strip(s[1], keys, 2)
     ptx.pin()
     k_scale = load_vector(shared(RECORD) + record.K_SCALE + 128 * part, 32)
