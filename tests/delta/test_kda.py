@@ -88,6 +88,13 @@ def test_equal_channels_give_the_gated_delta_rule(kind):
         assert relative_error(actual, expected) <= TOLERANCE[kind.dtype]
 
 
+def test_a_tile_and_a_bit(any_kind):
+    """Small enough for the interpreter."""
+    arguments = (any_kind.tokens(85, 1, 1), [3, 85], any_kind.states(1, 1))
+    assert_accurate(*arguments)
+    test_backward.assert_accurate(*arguments, slack=1.2)
+
+
 def hard_gates(x, pattern):
     g = torch.zeros_like(x.g)
     if pattern == "alternating":

@@ -29,6 +29,7 @@ INTERPRETED_TESTS = [
     "test_accuracy.py::test_weak_gates_survive_resets[fp32_24x40-cpu--inf]",
     "test_backward.py::test_normalisation_off[fp32_24x40-cpu]",
     "test_backward.py::test_unchecked_bad_offsets[fp32_24x40]",
+    "test_kda.py::test_a_tile_and_a_bit[float32_40x24-cpu]",
     "test_portable.py::test_windows_do_not_change_bits[fp32_24x40-3-[70, 70, 400, 401, 529, 700]]",
     "test_slots.py::test_negative_slot_means_no_request[fp32_24x40-cpu-False]",
     "test_slots.py::test_unchecked_slot_past_the_pool[fp32_24x40-6-1]",
@@ -80,30 +81,35 @@ def test_in_the_interpreter():
 
 
 @pytest.mark.parametrize(
-    ("target", "dtype", "key_dim", "value_dim", "with_backward"),
+    ("target", "dtype", "key_dim", "value_dim", "passes"),
     [
-        ("sm_80", torch.bfloat16, 128, 128, True),
-        ("sm_80", torch.float16, 256, 512, False),
-        ("sm_86", torch.bfloat16, 256, 512, True),
-        ("sm_86", torch.float32, 256, 512, False),
-        ("sm_90", torch.bfloat16, 96, 24, True),
-        ("sm_90", torch.bfloat16, 256, 512, False),
-        ("sm_90", torch.float16, 7, 64, False),
-        ("sm_100", torch.bfloat16, 128, 128, True),
-        ("gfx942", torch.bfloat16, 256, 512, True),
-        ("gfx942", torch.float32, 256, 512, False),
+        ("sm_80", torch.bfloat16, 128, 128, "both"),
+        ("sm_80", torch.float16, 256, 512, "forward"),
+        ("sm_86", torch.bfloat16, 256, 512, "both"),
+        ("sm_86", torch.float32, 256, 512, "forward"),
+        ("sm_90", torch.bfloat16, 96, 24, "both"),
+        ("sm_90", torch.bfloat16, 256, 512, "forward"),
+        ("sm_90", torch.float16, 7, 64, "forward"),
+        ("sm_100", torch.bfloat16, 128, 128, "both"),
+        ("gfx942", torch.bfloat16, 256, 512, "both"),
+        ("gfx942", torch.float32, 256, 512, "forward"),
+        ("sm_86", torch.bfloat16, 256, 32, "forward, KDA"),
+        ("sm_90", torch.bfloat16, 64, 64, "both, KDA"),
+        ("sm_100", torch.float16, 32, 64, "forward, KDA"),
+        ("gfx942", torch.bfloat16, 32, 16, "both, KDA"),
     ],
     ids=str,
 )
-def test_compiles_and_fits_in_shared_memory(target, dtype, key_dim, value_dim, with_backward, monkeypatch):
+def test_compiles_and_fits_in_shared_memory(target, dtype, key_dim, value_dim, passes, monkeypatch):
     from offline import compiling_for
 
     from isodelta._delta.portable import backward, config, forward
 
     gpu = config.Gpu(*GPUS[target], processors=1)
     monkeypatch.setattr(config, "gpu_of", lambda _: gpu)
-    kind = Kind(torch.device("cpu"), dtype, key_dim, value_dim)
-    x, gates = kind.tokens(100), GateForm(torch.ones(4), torch.ones(4), None, 1.0)
+    kind, with_backward = Kind(torch.device("cpu"), dtype, key_dim, value_dim, "KDA" in passes), "both" in passes
+    x = kind.tokens(100)
+    gates = GateForm(torch.ones(4), torch.ones_like(x.g[0, 0]), None, 1.0)
     call = full_call(kind, x, [0, 30, 100], gates)
     with compiling_for(target) as kernels:
         forward.forward(call)
@@ -114,5 +120,6 @@ def test_compiles_and_fits_in_shared_memory(target, dtype, key_dim, value_dim, w
     assert {kernel.name for kernel in kernels} == names
     for kernel in kernels:
         assert kernel.metadata.shared <= gpu.shared_bytes, kernel.name
-        if "warp_group_dot" in kernel.asm["ttgir"]:
+        levels = kind.per_channel and kernel.name in ("prepare", "gradients")  # which read narrow tiles one way only
+        if "warp_group_dot" in kernel.asm["ttgir"] and not levels:
             assert set(re.findall(r"swizzlingByteWidth = (\d+)", kernel.asm["ttgir"])) == {"128"}, kernel.name

@@ -40,10 +40,9 @@ def step(
         queries = tiles.load_rows(q, q_stride, tokens, tiles.channels(part, K), K)
         sk = product(rounded[part], tl.trans(keys[part]), sk)
         sq = product(rounded[part], tl.trans(queries), sq)
-    key_scale, query_scale = tiles.load_pair(scales + tiles.READ_SCALES, tokens)
-    residual = tiles.add_transposed(sk * key_scale[None, :], values).to(dtype)
+    residual = tiles.add_transposed(sk * tiles.load_scale(scales + tiles.READ_SCALES, tokens), values).to(dtype)
 
-    sq *= query_scale[None, :]
+    sq *= tiles.load_scale(scales + tiles.READ_SCALES + 1, tokens)
     output = product(residual, tl.trans(tiles.load_triangle(matrices, tokens, 1)), sq)
     written = product(residual, tl.trans(tiles.load_triangle(matrices, tokens, 0)), None)
     if dtype != tl.float32:  # undoes the factors with which `prepare` rounded `update`

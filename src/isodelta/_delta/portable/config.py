@@ -1,6 +1,6 @@
 """How the kernels are cut into blocks.
 
-On Hopper, no operand of a `wgmma` may be narrower than 128 bytes: see `tiles.channels`.
+On Hopper, a `wgmma` operand that is read in both orientations must be 128 bytes wide: see `tiles.channels`.
 """
 
 import functools

@@ -104,8 +104,8 @@ def decayed(state: tl.tuple, decays: tl.tensor, K: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def rounded(state: tl.tuple, dtype: tl.constexpr) -> tl.tuple:
-    """All parts before any product: where they pass through shared memory, one barrier then serves them all."""
+    """A narrow state reaches its products through shared memory. If all parts go first, one barrier serves them."""
     result: tl.tuple = ()
     for part in tl.static_range(len(state)):
-        result += (state[part].to(dtype),)
+        result += (state[part].to(dtype) if state[part].shape[0] < 64 else state[part],)
     return result

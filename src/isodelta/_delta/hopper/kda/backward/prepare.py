@@ -31,7 +31,7 @@ from isodelta._delta.rounding import LOG2E
 
 # Shared memory, as byte offsets. Once the levels are done, A and then X take the keys' place.
 _KEYS, _QUERIES, _WRITES, _RECORD, _VECTORS = (gl.constexpr(2 * MATRIX.value * i) for i in range(5))
-_READER_SCALES, _QUERY_SCALES, _WRITE_SCALES, _STRENGTHS, _SIZE = (
+_READER_SCALES, _QUERY_SCALES, _WRITE_SCALES, _STRENGTHS, SIZE = (
     gl.constexpr(_VECTORS.value + prepare.VECTORS_SIZE.value + 256 * i) for i in range(5)
 )
 
@@ -212,4 +212,4 @@ def prepare_back(
     x, readout = _times_inverse(p)
     _store_triangle(matrices, tokens, 1, readout * (rows[1] * scale))
     _store_writers(writers + first, stride, tokens, x)
-    reserve(_SIZE)
+    reserve(SIZE)
