@@ -41,6 +41,7 @@ def kernels_on_cpu_tensors():
 @pytest.fixture(autouse=INTERPRETED)
 def interpreted(monkeypatch):
     """Also a memory checker: each load and store must lie between the first and last element of one argument."""
+    from triton.language import uint32
     from triton.runtime.interpreter import InterpreterBuilder
 
     from isodelta._core.launch import Launcher
@@ -61,7 +62,9 @@ def interpreted(monkeypatch):
             touched = pointers.data[mask.data]
             if touched.size:
                 low, high = touched.min(), touched.max()
-                assert any(first <= low and high <= last for first, last in spans), "an access is out of bounds"
+                slack = 15 if pointers.get_element_ty() == uint32 else 0  # a norm's aligned vectors of 16-bit values
+                inside = (first & ~slack <= low and high <= last | slack for first, last in spans)
+                assert any(inside), "an access is out of bounds"
             return original(builder, pointers, *rest)
 
         return access
@@ -89,11 +92,27 @@ def run_in_interpreter(*files, but=()):
     assert result.returncode == 0, result.stdout[-6000:]
 
 
+@contextlib.contextmanager
+def planning_for(target):
+    from isodelta._fused import gpu
+    from isodelta._norm import tiling
+
+    recent = target in ("sm_90", "sm_100")
+    with (
+        mock.patch("isodelta._core.launch.from_hopper_on", lambda _: recent),
+        mock.patch.object(tiling, "_resources", lambda _: (SHARED_BYTES[target], 132 * recent)),
+        mock.patch.object(tiling, "forward", tiling.forward.__wrapped__),
+        mock.patch.object(tiling, "backward", tiling.backward.__wrapped__),
+        mock.patch.object(gpu, "_plan", gpu._plan.__wrapped__),
+    ):
+        yield
+
+
 def compiled_names(target, calls):
     """Compile what `calls()` launches, and see that it fits in shared memory."""
     from offline import compiling_for
 
-    with kernels_on_cpu_tensors(), compiling_for(target) as kernels:
+    with kernels_on_cpu_tensors(), planning_for(target), compiling_for(target) as kernels:
         calls()
     assert max(kernel.metadata.shared for kernel in kernels) <= SHARED_BYTES[target]
     return {kernel.name for kernel in kernels}

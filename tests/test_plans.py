@@ -6,9 +6,13 @@ import threading
 
 import pytest
 import torch
+from compare import assert_same_bits
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._pytree import tree_flatten
 
+import isodelta
 from isodelta._core import plans
+from isodelta.compat import flashinfer, sglang, vllm
 
 
 def move(arguments):
@@ -170,3 +174,56 @@ def test_an_error_or_another_thread_leaves_no_trace(planned):
     with pytest.raises(MemoryError):
         call(x)
     assert all(torch.equal(call(x), x) for _ in range(3)) and call.runs == 3
+
+
+def public_calls(seed):
+    """Each function with its arguments, which are new tensors every time."""
+    torch.manual_seed(seed)
+    half, slots = {"device": "cuda", "dtype": torch.bfloat16}, torch.randperm(3, device="cuda").int()[:2]
+    x, gate = torch.randn(2, 2, 3, 128, **half)
+    weight, taps, kept = torch.randn(128, **half), torch.randn(128, 4, **half), torch.randn(3, 128, 3, **half)
+    q, k, v = torch.randn(3, 2, 1, 2, 128, **half)
+    (a, b), (A_log, bias) = torch.randn(2, 2, 1, 2, **half), torch.randn(2, 2, device="cuda")
+    pool, video = torch.randn(3, 2, 128, 128, device="cuda"), torch.randn(2, 1, 1, 2, 3, 2, 64, **half)
+    yield isodelta.add_rms_norm, (x, gate, weight)
+    yield isodelta.gated_rms_norm, (x, x, weight)
+    yield isodelta.causal_conv1d, (x, taps)
+    yield isodelta.rope_3d, (*video, isodelta.rope_3d_tables(1, 2, 3, 64, device="cuda"))
+    yield sglang.causal_conv1d_update, (x.mT, kept, taps, None, "silu", None, slots)
+    yield vllm.causal_conv1d_update, (gate[:, 0], kept, taps, None, "silu", slots)
+    yield flashinfer.gated_delta_rule_decode, (q, k, v, pool[1:], A_log, a, bias, b)
+    yield sglang.fused_sigmoid_gating_delta_rule_update, (A_log, a, bias, 1, 20, q, k, v, b, pool, slots, None, True)
+    narrow = q[..., :32], k[..., :32], v[..., :32], -a.abs(), b.sigmoid()
+    yield sglang.chunk_gated_delta_rule, (*narrow, None, pool[..., :32, :32], slots)
+
+
+@pytest.mark.gpu
+def test_public_functions_replay_with_the_same_bits(monkeypatch):
+    def results(seed, unwrap):
+        found = [(unwrap(function)(*arguments), arguments) for function, arguments in public_calls(seed)]
+        return [x for x in tree_flatten(found)[0] if isinstance(x, torch.Tensor)]
+
+    monkeypatch.delenv("ISODELTA_CHECK", raising=False)
+    expected = results(2, lambda function: function.__wrapped__)
+    for seed in range(2):
+        results(seed, lambda function: function)
+    monkeypatch.setattr("isodelta._core.checks.shape", pytest.fail)  # a replay checks nothing
+    for actual, wanted in zip(results(2, lambda function: function), expected, strict=True):
+        assert_same_bits(actual.contiguous(), wanted.contiguous())
+
+
+@pytest.mark.gpu
+def test_checking_and_parity_mode_reach_a_planned_call(monkeypatch):
+    x, taps = torch.randn(1, 3, 128, device="cuda").bfloat16(), torch.randn(128, 4, device="cuda").bfloat16()
+    offsets = torch.tensor([0, 9], device="cuda", dtype=torch.int32)
+    monkeypatch.delenv("ISODELTA_CHECK", raising=False)
+    for _ in range(3):
+        isodelta.causal_conv1d(x, taps, cu_seqlens=offsets)
+        isodelta.rms_norm(x, None)
+    monkeypatch.setenv("ISODELTA_CHECK", "1")
+    monkeypatch.setenv("ISODELTA_REQUIRE_FAMILY", "1")
+    for _ in range(3):
+        with pytest.raises(ValueError, match="cu_seqlens"):
+            isodelta.causal_conv1d(x, taps, cu_seqlens=offsets)
+        with pytest.raises(RuntimeError, match="no declared family"), isodelta.parity_mode():
+            isodelta.rms_norm(x, None)

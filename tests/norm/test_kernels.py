@@ -35,14 +35,8 @@ def test_compiles(target):
             tensors, weights, cotangents = NORMS[name].inputs((2, width), dtype, "cpu")
             with_gradients(NORMS[name], tensors + weights, cotangents)
 
-    assert compiled_names(target, calls) == {
-        "forward",
-        "backward",
-        "sum_squares",
-        "sum_products",
-        "add_chunks",
-        "add_shares",
-    }
+    names = {"forward", "backward", "sum_squares", "add_chunks", "add_shares"}
+    assert compiled_names(target, calls) == names | (set() if target in ("sm_90", "sm_100") else {"sum_products"})
 
 
 @pytest.mark.gpu

@@ -52,8 +52,12 @@ def test_inside_an_attention_layer(ltx, dtype, device):
         norm.weight.data.normal_()
     x, times = torch.randn(1, 3, 4, 5, 128, device=device).to(dtype), torch.tensor([0.5, 2, 7])
     with torch.no_grad():
-        expected = layer.project_qkv(x, times)
+        expected, counted = layer.project_qkv(x, times), layer.project_qkv(x)
         enable(layer)
+        with torch.inference_mode():
+            assert_all_same(layer.project_qkv(x), counted)
+        with torch.enable_grad():
+            assert_all_same([y.detach() for y in layer.project_qkv(x)], counted)
         assert_all_same(layer.project_qkv(x, times), expected)
         enable(layer, fuse_norm=True)
         twin = copy.deepcopy(layer)

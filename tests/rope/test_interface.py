@@ -64,7 +64,9 @@ def test_at_home_in_pytorch(device):
 
 def test_opcheck():
     q, k = (torch.randn_like(Q, requires_grad=True) for _ in range(2))
-    torch.library.opcheck(torch.ops.isodelta.rope_3d, (q, k, list(TABLES), None, None, 0.0, 0.5, False))
+    torch.library.opcheck(torch.ops.isodelta.rope_3d, (q, k, list(TABLES), 0.5, False))
+    weight = torch.randn(16, requires_grad=True)
+    torch.library.opcheck(torch.ops.isodelta.normalized_rope_3d, (q, k, list(TABLES), weight, None, 0.1, 0.5))
 
 
 def test_sglangs_function(device):

@@ -29,11 +29,12 @@ def test_in_the_interpreter():
 def test_compiles(target):
     def calls():
         q, k, _, _, tables = inputs("cpu", torch.bfloat16)
-        isodelta.rope_3d(q, k, tables, q_norm_weight=torch.ones(64), k_norm_weight=torch.ones(64), q_scale=0.125)
+        norms = {"q_norm_weight": torch.ones(64), "k_norm_weight": torch.ones(64)}
+        with_gradients(lambda q, k: isodelta.rope_3d(q, k, tables, q_scale=0.125, **norms), [q, k], [q, k])
         q, k, dq, dk, tables = inputs("cpu", torch.float32, 24)
         with_gradients(lambda q, k: isodelta.rope_3d(q, k, tables, q_scale=0.2), [q, k], [dq, dk])
 
-    assert compiled_names(target, calls) == {"rotate"}
+    assert compiled_names(target, calls) == {"rotate", "rotate_backward", "add_shares"}
 
 
 @pytest.mark.gpu

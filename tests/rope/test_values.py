@@ -1,8 +1,10 @@
 """Accuracy and bits. These tests also run in Triton's interpreter."""
 
+from dataclasses import replace
+
 import pytest
 import torch
-from rowtools import DTYPES, HALF, assert_accurate, assert_all_same, randn, views, with_gradients
+from rowtools import DTYPES, HALF, INTERPRETED, assert_accurate, assert_all_same, randn, views, with_gradients
 
 import isodelta
 
@@ -66,3 +68,22 @@ def test_an_empty_axis(grid, device):
     assert all(
         x.shape == q.shape for x in with_gradients(lambda q, k: isodelta.rope_3d(q, k, tables), [q, k], [dq, dk])
     )
+
+
+def test_fused_gradients_over_many_tiles(device, monkeypatch):
+    """Each program then steps through positions with a carry in every axis."""
+    if INTERPRETED:
+        from isodelta._norm import tiling
+
+        monkeypatch.setattr(tiling, "backward", lambda *call, plan=tiling.backward: replace(plan(*call), lanes=1))
+    grid = (2, 3, 2, 5, 3) if device.type == "cpu" else (2, 7, 31, 33, 5)
+    q, k, dq, dk, tables = inputs(device, HALF, 40, grid)
+    leaves = [list(views(q))[1], k, *torch.randn(2, 40, device=device)]
+
+    def fused(q, k, q_weight, k_weight):
+        return isodelta.rope_3d(q, k, tables, q_norm_weight=q_weight, k_norm_weight=k_weight, eps=0.0)
+
+    def steps(q, k, q_weight, k_weight):
+        return isodelta.rope_3d(isodelta.rms_norm(q, q_weight, 0.0), isodelta.rms_norm(k, k_weight, 0.0), tables)
+
+    assert_all_same(with_gradients(fused, leaves, [dq, dk]), with_gradients(steps, leaves, [dq, dk]))

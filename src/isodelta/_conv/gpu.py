@@ -9,7 +9,7 @@ from torch import Tensor
 
 from isodelta._conv import kernels
 from isodelta._conv.call import Call, Pool
-from isodelta._core import rows
+from isodelta._core import launch, rows
 
 
 @dataclass(frozen=True, eq=False)  # made once each, and hashed by identity at every launch
@@ -28,10 +28,10 @@ class Plan:
     group: int
 
 
-def _tiling(channels: int, width: int, itemsize: int, backward: bool) -> tuple[int, int, int, int]:
+def _tiling(channels: int, width: int, unit: int, itemsize: int, backward: bool) -> tuple[int, int, int, int]:
     """Channels, warps, tokens, and tokens in a group."""
     each = 2 if backward or width > 4 or itemsize == 4 else 4  # channels in a thread
-    block = min(rows.power_of_two(channels), 128 * each)
+    block = min(rows.power_of_two(channels), (64 if unit == 1 and not backward else 128) * each)
     warps = max(1, block // (32 * each))
     if backward:  # which overruns its tile by W - 1 tokens
         return block, warps, 256 - (width - 1), 16 if itemsize == 2 and width <= 4 else 8
@@ -40,7 +40,7 @@ def _tiling(channels: int, width: int, itemsize: int, backward: bool) -> tuple[i
 
 @functools.cache
 def plan_for(channels: int, width: int, silu: bool, unit: int, dtype: torch.dtype, backward: bool = False) -> Plan:
-    block, warps, tile, group = _tiling(channels, width, dtype.itemsize, backward)
+    block, warps, tile, group = _tiling(channels, width, unit, dtype.itemsize, backward)
     blocks = -(-channels // block)
     return Plan(channels, width, rows.power_of_two(width), silu, unit, block, blocks, warps, tile, group)
 
@@ -91,8 +91,9 @@ def backward(
     if dinitial is not None and call.cu_seqlens is not None:
         dinitial.fill_(torch.nan)  # stays where the offsets are at fault
     dfinal = None if dfinal is None else dfinal.contiguous()
+    limit = {"maxnreg": 128 if plan.unit > 1 else 168} if plan.group == 16 and launch.from_hopper_on(dx.device) else {}
     kernels.backward(
         (tiles * plan.blocks, 1, 1), *inputs, *packing, *_strided(initial, 3), dfinal, dx, dinitial, shares, plan,
-        num_warps=plan.warps,
+        num_warps=plan.warps, **limit,
     )  # fmt: skip
     return shares.sum(0)

@@ -174,8 +174,11 @@ def _load_until(
     x: tl.tensor, step: tl.tensor, token: tl.tensor, end: tl.tensor, wanted: tl.tensor, COUNT: tl.constexpr
 ) -> tl.tuple:
     rows: tl.tuple = ()
+    left = tl.minimum(end - token, COUNT).to(tl.int32)
+    x += token * step
     for j in tl.static_range(COUNT):
-        rows += (tl.load(x + (token + j) * step, wanted & (token + j < end), other=0.0),)
+        rows += (tl.load(x, wanted & (j < left), other=0.0),)
+        x += step
     return rows
 
 
@@ -230,13 +233,15 @@ def backward(
     for token in range(first, tl.where(busy, last + LAG, first), GROUP):
         rows = history + _load_until(x, x_step * PLAN.unit, token, end, wanted, GROUP)
         incoming = _load_until(dy, dy_step * PLAN.unit, token, end, wanted, GROUP)
+        left = (last - token).to(tl.int32)  # each row's tests in 64 bits would add a fifth to the loop
+        target = dx + (token - LAG) * PLAN.channels
         for j in tl.static_range(GROUP):
             window, gradient = rows[j : j + PLAN.width], incoming[j].to(tl.float32)
             if PLAN.silu:
                 before = stages.convolve(window, taps, base)
                 opening = tiles.sigmoid(before)
                 gradient *= tl.fma(before * opening, 1.0 - opening, opening)
-            shares = _accumulate(shares, tl.where(token + j < last, gradient, 0.0), window)
+            shares = _accumulate(shares, tl.where(j < left, gradient, 0.0), window)
 
             result = stages.convolve(gradients + (gradient,), reversed_taps, filler)
             gradients = (gradients + (gradient,))[1:]
@@ -244,7 +249,7 @@ def backward(
             if dfinal is not None:  # noqa: SIM102 (one test is made when compiling, the other when running)
                 if (token + j >= length) & (position < length):
                     result += tl.load(dfinal + state_row + (token + j - length), wanted, other=0.0).to(tl.float32)
-            tl.store(dx + position * PLAN.channels, result, inside & (position >= first) & (position < last))
+            tl.store(target + j * PLAN.channels, result, inside & ((token > first) | (j >= LAG)) & (j - LAG < left))
             if dinitial is not None:  # noqa: SIM102
                 if position < 0:
                     tl.store(dinitial + state_row + (token + j), result, wanted)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from isodelta._conv import cpu
 from isodelta._conv.call import Call
-from isodelta._core import checks, library, rows
+from isodelta._core import checks, rows
 
 
 @functools.cache
@@ -49,14 +49,6 @@ def _forward(x: Tensor, weight: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
 
 def _fake_forward(x: Tensor, weight: Tensor, bias: Any, cu_seqlens: Any, *rest: Any) -> tuple[Tensor, Tensor]:
     return rows.fresh(x), _new_state(x, weight, Call(x, weight, bias, False, cu_seqlens).sequences if rest[-1] else 0)
-
-
-forward_op = library.define(
-    "causal_conv1d(Tensor x, Tensor weight, Tensor? bias, Tensor? cu_seqlens, Tensor? initial, bool silu,"
-    " bool keep_state) -> (Tensor, Tensor)",
-    _forward,
-    _fake_forward,
-)
 
 
 def _allocate_gradients(x: Tensor, weight: Tensor, initial: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -107,4 +99,11 @@ def _differentiate(ctx: Any, dy: Tensor | None, dfinal: Tensor | None) -> tuple[
     return dx, dweight, dbias, None, None if initial is None else dinitial, None, None
 
 
-torch.library.register_autograd("isodelta::causal_conv1d", _differentiate, setup_context=_save)
+forward_op = rows.define_differentiable(
+    "causal_conv1d(Tensor x, Tensor weight, Tensor? bias, Tensor? cu_seqlens, Tensor? initial, bool silu,"
+    " bool keep_state) -> (Tensor, Tensor)",
+    _forward,
+    _fake_forward,
+    _save,
+    _differentiate,
+)

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from isodelta._core import library
+from isodelta._core import library, plans
 
 PAIRWISE_CHUNK = 4096  # columns; on a GPU a wider row's sum is the chain of its chunks' pairwise sums
 VECTOR = 8  # elements in the widest load of a 16-bit type
@@ -61,7 +61,36 @@ def define_backward(schema: str, run: Callable[..., Any], fake: Callable[..., An
 
     operator = library.define(schema, run, fake)
     torch.library.register_autograd(f"isodelta::{name}", refuse)
-    return operator
+
+    def call(*inputs: Any) -> Any:
+        return (operator if library.needs_dispatch(*_tensors(inputs)) else run)(*inputs)
+
+    return call
+
+
+def define_differentiable(
+    schema: str, run: Callable[..., Any], fake: Callable[..., Any], save: Callable[..., Any], undo: Callable[..., Any]
+) -> Callable[..., Any]:
+    """Register an operator with its autograd. Plain eager calls go round the dispatcher, and take half the time."""
+    name, run = schema.partition("(")[0], plans.planned(run)
+    operator = library.define(schema, run, fake)
+    torch.library.register_autograd(f"isodelta::{name}", undo, setup_context=save)
+
+    def forward(ctx: Any, *inputs: Any) -> Any:
+        save(ctx, inputs, results := run(*inputs))
+        return results
+
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(undo)}
+    eager: Any = type(name, (torch.autograd.Function,), methods)
+
+    def call(*inputs: Any) -> Any:
+        return (operator if library.needs_dispatch(*_tensors(inputs), autograd=False) else eager.apply)(*inputs)
+
+    return call
+
+
+def _tensors(inputs: tuple[Any, ...]) -> list[Tensor]:
+    return [x for x in inputs if isinstance(x, Tensor)]
 
 
 def pairwise_sum(x: Tensor) -> Tensor:

@@ -50,10 +50,11 @@ def add_neighbours(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def pairwise_sum(x: tl.tensor, VECTOR: tl.constexpr) -> tl.tensor:
+def pairwise_sum(x: tl.tensor, VECTOR: tl.constexpr, GATHERED: tl.constexpr = 32) -> tl.tensor:
     """[M, n] -> [M, 1]: add neighbours, 0 + 1, 2 + 3 and so on, level by level.
 
     VECTOR changes no bit. It is fastest as the number of elements in 16 bytes of the tensor that x was loaded from.
+    Nor does GATHERED: how many of the warps' sums every thread may hold, which takes registers and spares barriers.
     """
     M: tl.constexpr = x.shape[0]
     HELD: tl.constexpr = min(x.shape[1], VECTOR)
@@ -62,7 +63,7 @@ def pairwise_sum(x: tl.tensor, VECTOR: tl.constexpr) -> tl.tensor:
     threads = _tree(columns(tl.reshape(x, (x.numel // HELD, HELD))))
     warps = add_neighbours(tl.reshape(threads, (threads.numel // LANES, LANES)))
     warps = tl.reshape(warps, (M, warps.numel // M))
-    if warps.shape[1] > 1 and warps.numel > 64:  # too many for every thread to hold
+    if warps.shape[1] > 1 and warps.numel > GATHERED:
         total = add_neighbours(warps)
     else:
         total = _tree(columns(warps))[:, None]

@@ -1,7 +1,8 @@
-"""The norms' Triton kernels. `PLAN` is a `gpu.Plan`, and inputs come as `rows.locate` gives them.
+"""The norms' Triton kernels. `PLAN` is a `tiling.Plan`, and inputs come as `rows.locate` gives them.
 
 A row that fits a program's registers is read once, by `forward` or `backward`. A wider one is first read by
-`sum_squares` or `sum_products`, and `add_chunks` then finishes its sum, in the same order.
+`sum_squares` or `sum_products`, and `add_chunks` then finishes its sum, in the same order. Or the programs of
+`backward` that share a row exchange their sums.
 """
 
 import triton
@@ -9,6 +10,11 @@ import triton.language as tl
 
 from isodelta._core import tiles
 from isodelta._core.launch import Launcher
+from isodelta._norm import memory, stages, tiling
+
+MOST_PEERS = tl.constexpr(tiling.MOST_PEERS)
+MISSING = tl.constexpr(-1)  # the bits of a sum that has not come yet: a NaN
+LEAD = tl.constexpr(2)  # rows by which a program's sums precede its results
 
 _jit = triton.jit(
     do_not_specialize=("x_step", "x_gap", "other_step", "other_gap", "dy_step", "dy_gap", "count", "group")
@@ -16,122 +22,20 @@ _jit = triton.jit(
 
 
 @triton.jit
-def _place(tile: tl.tensor, block: tl.tensor, count: tl.tensor, PLAN: tl.constexpr) -> tl.tuple:
-    """A tile's rows [rows, 1], its columns [1, block], and which of its elements exist."""
-    row = tile.to(tl.int64) * PLAN.rows + tl.arange(0, PLAN.rows)[:, None]
-    column = _columns(block, PLAN)
-    return row, column, (row < count) & (column < PLAN.width)
-
-
-@triton.jit
-def _columns(block: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
-    column = tl.arange(0, PLAN.block)[None, :]
-    if PLAN.blocks > 1:
-        column += block.to(tl.int64) * PLAN.block
-    return column
-
-
-@triton.jit
-def _load(
-    x: tl.tensor, step: tl.int64, gap: tl.int64, group: tl.int64, place: tl.tuple, PLAN: tl.constexpr
-) -> tl.tensor:
-    row, column, inside = place
-    return tl.load(x + tiles.row_start(row, group, step, gap, PLAN.unit) + column, inside, other=0.0).to(tl.float32)
-
-
-@triton.jit
-def _store(y: tl.tensor, values: tl.tensor, place: tl.tuple, PLAN: tl.constexpr) -> None:
-    row, column, inside = place
-    tl.store(y + row * PLAN.width + column, values, inside)
-
-
-@triton.jit
-def _factors(weight: tl.tensor | None, column: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
-    if weight is None:
-        factors = tl.full((1, 1), 1.0, tl.float32)
-    else:
-        column = tl.broadcast_to(column, (PLAN.rows, PLAN.block))  # loaded in the tile's layout, it needs no exchange
-        factors = tl.load(weight + column, column < PLAN.width, other=0.0).to(tl.float32)
-        if PLAN.zero_centered:
-            factors += 1.0
-    return factors
-
-
-@triton.jit
-def _activate(gate: tl.tensor, PLAN: tl.constexpr) -> tl.tuple:
-    """The activation and its slope."""
-    opening = tiles.sigmoid(gate)
-    slope = opening * (1.0 - opening)
-    if PLAN.kind == "silu":
-        opening, slope = gate * opening, tl.fma(gate, slope, opening)
-    return opening, slope
-
-
-# The sums
-
-
-@triton.jit
-def _add_square(total: tl.tensor, x: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
-    """Only fp32 inputs can tell these apart: the square of a 16-bit value is exact."""
-    if PLAN.family == "serving_no_residual":
-        total = tl.fma(x, x, total)
-    else:
-        total += x * x
-    return total
-
-
-@triton.jit
-def serving_sums(x: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
-    """[M, chunk] -> [M, 1]: sums of squares in the order that SGLang's kernels get from Triton on NVIDIA GPUs.
-
-    They deal 1024 columns to four warps, `run` neighbours to each thread in turn. A thread adds up its own, a warp
-    folds its 32 threads' sums, and those of the warps are folded last. A narrower chunk leaves out additions of zero.
-    """
-    M: tl.constexpr = x.shape[0]
-    THREADS: tl.constexpr = min(PLAN.chunk // PLAN.run, 128)
-    LANES: tl.constexpr = min(THREADS, 32)
-    HELD: tl.constexpr = PLAN.chunk // THREADS
-    dealt = tl.permute(tl.reshape(x, (M, HELD // PLAN.run, THREADS, PLAN.run)), (0, 2, 1, 3))
-    if HELD == 1:
-        sums = x * x
-    elif PLAN.chained:
-        held = tiles.columns(tl.reshape(dealt, (M * THREADS, HELD)))
-        sums = _add_square(held[1] * held[1], held[0], PLAN)
-        for i in tl.static_range(2, HELD):
-            sums = _add_square(sums, held[i], PLAN)
-    else:
-        even, odd = tl.split(tl.reshape(dealt, (M * THREADS, HELD // 2, 2)))
-        sums = tiles.pairwise_sum(_add_square(odd * odd, even, PLAN), 4)
-    warps = tiles.folded_sum(tl.reshape(sums, (M * THREADS // LANES, LANES)), 1)
-    return tiles.folded_sum(tl.reshape(warps, (M, THREADS // LANES)), 1)
-
-
-@triton.jit
-def _chunk_sums(a: tl.tensor, b: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
-    """[rows, block] -> [rows, chunks]: sums of a * b. The serving families only ever square."""
-    CHUNKS: tl.constexpr = PLAN.block // PLAN.chunk
-    if PLAN.family == "pairwise":
-        sums = tiles.pairwise_sum(tl.reshape(a * b, (PLAN.rows * CHUNKS, PLAN.chunk)), PLAN.vector)
-    else:
-        sums = serving_sums(tl.reshape(a, (PLAN.rows * CHUNKS, PLAN.chunk)), PLAN)
-    return tl.reshape(sums, (PLAN.rows, CHUNKS))
-
-
-@triton.jit
-def _store_chunk_sums(sums: tl.tensor, a: tl.tensor, b: tl.tensor, PLAN: tl.constexpr) -> None:
+def _store_chunk_sums(sums: tl.tensor, a: tl.tensor, b: tl.tensor, where: tl.tuple, PLAN: tl.constexpr) -> None:
     CHUNKS: tl.constexpr = PLAN.block // PLAN.chunk
     tl.static_assert(PLAN.rows == 1)
-    tl.store(sums + tl.program_id(0).to(tl.int64) * CHUNKS + tl.arange(0, CHUNKS)[None, :], _chunk_sums(a, b, PLAN))
+    top, left, exists, _ = where
+    sums += top * (PLAN.blocks * CHUNKS) + left // PLAN.chunk
+    tl.store(sums + tl.arange(0, CHUNKS)[None, :], stages.chunk_sums(a, b, PLAN), exists, cache_modifier=".cg")
 
 
 @triton.jit
-def _row_sums(
-    a: tl.tensor, b: tl.tensor, totals: tl.tensor | None, row: tl.tensor, count: tl.int64, PLAN: tl.constexpr
-) -> tl.tensor:
+def _row_sums(a: tl.tensor, b: tl.tensor, totals: tl.tensor | None, where: tl.tuple, PLAN: tl.constexpr) -> tl.tensor:
     if totals is None:
-        total = tiles.chained_sum(_chunk_sums(a, b, PLAN))
+        total = stages.row_sums(a, b, PLAN)
     else:
-        total = tl.load(totals + row, row < count, other=0.0)
+        total = tl.load(memory.each_row(totals, where, 1, PLAN), where[2], other=0.0)
     return total
 
 
@@ -151,23 +55,11 @@ def add_chunks(sums: tl.tensor, totals: tl.tensor, CHUNKS: tl.constexpr) -> None
 
 
 @triton.jit
-def _add(x: tl.tensor, residual: tl.tensor, summed: tl.tensor, place: tl.tuple, PLAN: tl.constexpr) -> tl.tensor:
+def _add(x: tl.tensor, residual: tl.tensor, summed: tl.tensor, where: tl.tuple, PLAN: tl.constexpr) -> tl.tensor:
     """The sum is normalised as it is stored: rounded."""
     rounded = (x + residual).to(summed.dtype.element_ty)
-    _store(summed, rounded, place, PLAN)
+    memory.store(summed, rounded, where, PLAN)
     return rounded.to(tl.float32)
-
-
-@triton.jit
-def _scale(total: tl.tensor, divisor: float, eps: float, PLAN: tl.constexpr) -> tl.tensor:
-    """Each family as its original compiles: whether the width is a constant, and what is fused, shows in the bits."""
-    if PLAN.family == "serving_no_residual":
-        scale = 1.0 / tl.sqrt(tl.fma(total, tl.full((), 1.0 / PLAN.width, tl.float32), eps))
-    elif PLAN.family == "serving_residual_tree":
-        scale = tl.rsqrt(total / divisor + eps)
-    else:
-        scale = tiles.inverse_root(total, divisor, eps)
-    return scale
 
 
 @Launcher
@@ -178,11 +70,11 @@ def sum_squares(
     summed: tl.tensor | None, sums: tl.tensor,
     count: tl.int64, group: tl.int64, PLAN: tl.constexpr,
 ) -> None:  # fmt: skip
-    place = _place(tl.program_id(0) // PLAN.blocks, tl.program_id(0) % PLAN.blocks, count, PLAN)
-    values = _load(x, x_step, x_gap, group, place, PLAN)
+    where = memory.place(tl.program_id(0) // PLAN.blocks, tl.program_id(0) % PLAN.blocks, count, PLAN)
+    values = memory.load((x, x_step, x_gap, group), where, PLAN)
     if summed is not None:
-        values = _add(values, _load(other, other_step, other_gap, group, place, PLAN), summed, place, PLAN)
-    _store_chunk_sums(sums, values, values, PLAN)
+        values = _add(values, memory.load((other, other_step, other_gap, group), where, PLAN), summed, where, PLAN)
+    _store_chunk_sums(sums, values, values, where, PLAN)
 
 
 @Launcher
@@ -197,52 +89,98 @@ def forward(
     program = tl.program_id(0)
     if totals is not None:  # start with what the first pass left in the cache
         program = tl.num_programs(0) - 1 - program
-    block = program % PLAN.blocks
-    place = _place(program // PLAN.blocks, block, count, PLAN)
-    row, column, _ = place
+    tile, block = program // PLAN.blocks, program % PLAN.blocks
+    where = memory.place(tile, block, count, PLAN)
 
-    values = _load(x, x_step, x_gap, group, place, PLAN)
+    memory.prefetch((x, x_step, x_gap, group), tile + PLAN.ahead, block, count, PLAN)
+    values = memory.load((x, x_step, x_gap, group), where, PLAN)
     if other is not None:
-        others = _load(other, other_step, other_gap, group, place, PLAN)
+        memory.prefetch((other, other_step, other_gap, group), tile + PLAN.ahead, block, count, PLAN)
+        others = memory.load((other, other_step, other_gap, group), where, PLAN)
     if PLAN.early:
-        factors = _factors(weight, column, PLAN)
+        factors = memory.factors(weight, block, PLAN)
     if summed is not None:
-        values = _add(values, others, summed, place, PLAN)
+        values = _add(values, others, summed, where, PLAN)
 
-    scale = _scale(_row_sums(values, values, totals, row, count, PLAN), divisor, eps, PLAN)
+    scale = stages.scale(_row_sums(values, values, totals, where, PLAN), divisor, eps, PLAN)
     if not PLAN.early:
-        factors = _factors(weight, column, PLAN)
+        factors = memory.factors(weight, block, PLAN)
     result = values * scale * factors
     if PLAN.kind == "silu" or PLAN.kind == "sigmoid":
-        result *= _activate(others, PLAN)[0]
-    _store(y, result, place, PLAN)
+        result *= stages.activate(others, PLAN)[0]
+    memory.store(y, result, where, PLAN)
     if scales is not None:
-        tl.store(scales + row, scale, (row < count) & (block == 0))
+        tl.store(memory.each_row(scales, where, 1, PLAN), scale, where[2] & (block == 0))
 
 
 # Backward. With u = x * scale and du its gradient, dx = scale * (du - u * sum(du * u) / divisor).
 
 
 @triton.jit
-def _recall(
-    dy: tl.tensor, dy_step: tl.int64, dy_gap: tl.int64,
-    x: tl.tensor, x_step: tl.int64, x_gap: tl.int64,
-    other: tl.tensor | None, other_step: tl.int64, other_gap: tl.int64,
-    scales: tl.tensor, count: tl.int64, group: tl.int64, place: tl.tuple, PLAN: tl.constexpr,
-) -> tl.tuple:  # fmt: skip
+def _fetch(sources: tl.tuple, scales: tl.tensor, where: tl.tuple, PLAN: tl.constexpr) -> tl.tuple:
+    fetched: tl.tuple = (tl.load(memory.each_row(scales, where, 1, PLAN), where[2], other=0.0),)
+    for i in tl.static_range(len(sources)):
+        fetched += (memory.fetch(sources[i], where, PLAN),)
+    return fetched
+
+
+@triton.jit
+def _recall(fetched: tl.tuple, where: tl.tuple, PLAN: tl.constexpr) -> tl.tuple:
     """The scale, u, and the gradient of u * weight. Last, dy times the gate's slope, or else the sum's gradient."""
-    scale = tl.load(scales + place[0], place[0] < count, other=0.0)
-    gradient = _load(dy, dy_step, dy_gap, group, place, PLAN)
-    unit = _load(x, x_step, x_gap, group, place, PLAN)
+    scale, gradient, unit = fetched[0], memory.unpack(fetched[1], where, PLAN), memory.unpack(fetched[2], where, PLAN)
     extra = gradient
-    if other is not None:
-        extra = _load(other, other_step, other_gap, group, place, PLAN)
+    if len(fetched) == 4:
+        extra = memory.unpack(fetched[3], where, PLAN)
     if PLAN.kind != "unit":
         unit *= scale
     if PLAN.kind == "silu" or PLAN.kind == "sigmoid":
-        opening, slope = _activate(extra, PLAN)
+        opening, slope = stages.activate(extra, PLAN)
         gradient, extra = gradient * opening, gradient * slope
     return scale, unit, gradient, extra
+
+
+@triton.jit
+def _publish(
+    sums: tl.tensor, sources: tl.tuple, scales: tl.tensor, factors: tl.tensor, where: tl.tuple, PLAN: tl.constexpr
+) -> None:
+    _, unit, gradient, _ = _recall(_fetch(sources, scales, where, PLAN), where, PLAN)
+    _store_chunk_sums(sums, gradient * factors, unit, where, PLAN)
+
+
+@triton.jit
+def _poll(sums: tl.tensor, row: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
+    peer = tl.arange(0, MOST_PEERS)[None, :]
+    return tl.load(sums + row * PLAN.blocks + peer, peer < PLAN.blocks, other=0.0, volatile=True)
+
+
+@triton.jit
+def _chain(polled: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
+    terms = tiles.columns(polled)[: PLAN.blocks]
+    total = tl.zeros((1,), tl.float32)
+    for i in tl.static_range(len(terms)):
+        total += terms[i]
+    return tl.reshape(total, ())
+
+
+@triton.jit
+def _collect(
+    polled: tl.tensor, sums: tl.tensor, sources: tl.tuple, scales: tl.tensor, weight: tl.tensor | None,
+    row: tl.tensor, count: tl.tensor, PLAN: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """A row's total. Its other programs may not be running, so after a while this one does their sums."""
+    total = _chain(polled, PLAN)
+    if total != total:
+        tries = 0
+        while tl.max((_poll(sums, row, PLAN).to(tl.int32, bitcast=True) == MISSING).to(tl.int32)) > 0 and tries >= 0:
+            tries += 1
+            if tries > PLAN.patience:
+                for block in range(PLAN.blocks):
+                    where = memory.place(row, block, count, PLAN)
+                    _publish(sums, sources, scales, memory.factors(weight, block, PLAN), where, PLAN)
+                tl.debug_barrier()
+                tries = -1
+        total = _chain(_poll(sums, row, PLAN), PLAN)
+    return total
 
 
 @Launcher
@@ -254,11 +192,12 @@ def sum_products(
     weight: tl.tensor | None, scales: tl.tensor, sums: tl.tensor,
     count: tl.int64, group: tl.int64, PLAN: tl.constexpr,
 ) -> None:  # fmt: skip
-    place = _place(tl.program_id(0) // PLAN.blocks, tl.program_id(0) % PLAN.blocks, count, PLAN)
-    _, unit, gradient, _ = _recall(
-        dy, dy_step, dy_gap, x, x_step, x_gap, other, other_step, other_gap, scales, count, group, place, PLAN
-    )
-    _store_chunk_sums(sums, gradient * _factors(weight, place[1], PLAN), unit, PLAN)
+    sources: tl.tuple = (dy, dy_step, dy_gap, group), (x, x_step, x_gap, group)
+    if other is not None:
+        sources += ((other, other_step, other_gap, group),)
+    block = tl.program_id(0) % PLAN.blocks
+    where = memory.place(tl.program_id(0) // PLAN.blocks, block, count, PLAN)
+    _publish(sums, sources, scales, memory.factors(weight, block, PLAN), where, PLAN)
 
 
 @Launcher
@@ -268,34 +207,59 @@ def backward(
     x: tl.tensor, x_step: tl.int64, x_gap: tl.int64,
     other: tl.tensor | None, other_step: tl.int64, other_gap: tl.int64,
     weight: tl.tensor | None, scales: tl.tensor,
-    dx: tl.tensor, dgate: tl.tensor | None, shares: tl.tensor | None, totals: tl.tensor | None,
+    dx: tl.tensor, dgate: tl.tensor | None, shares: tl.tensor | None, totals: tl.tensor | None, sums: tl.tensor | None,
     count: tl.int64, group: tl.int64, divisor: float, PLAN: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Programs form lanes that take the tiles in turn. Each lane leaves its share of the weight's gradient."""
+    """Programs form lanes that take the tiles in turn. Each lane leaves its share of the weight's gradient.
+
+    With `sums`, which start as MISSING, a lane's programs publish theirs some rows early. The second read is cached.
+    """
+    sources: tl.tuple = (dy, dy_step, dy_gap, group), (x, x_step, x_gap, group)
+    if other is not None:
+        sources += ((other, other_step, other_gap, group),)
     lane, block = tl.program_id(0) // PLAN.blocks, tl.program_id(0) % PLAN.blocks
-    column = _columns(block, PLAN)
-    factors = _factors(weight, column, PLAN)
-    share = tl.full((PLAN.rows, PLAN.block), 0.0, tl.float32)
     lanes = tl.num_programs(0) // PLAN.blocks
-    for tile in tl.range(
-        lane, (count + PLAN.rows - 1) // PLAN.rows, lanes, num_stages=1 if shares is None else PLAN.stages
-    ):
-        place = _place(tl.cast(tile, tl.int64), block, count, PLAN)
-        scale, unit, gradient, extra = _recall(
-            dy, dy_step, dy_gap, x, x_step, x_gap, other, other_step, other_gap, scales, count, group, place, PLAN
-        )
+    if PLAN.early:
+        factors = memory.factors(weight, block, PLAN)
+    last = (count - 1) // PLAN.rows  # looking ahead stops at this tile
+    if sums is not None:
+        for step in range(LEAD):
+            early = memory.place(tl.minimum(lane + step * lanes, last), block, count, PLAN)
+            _publish(sums, sources, scales, factors, early, PLAN)
+    if PLAN.doubled:
+        fetched = _fetch(sources, scales, memory.place(lane, block, count, PLAN), PLAN)
+    share = tl.full((PLAN.rows, PLAN.block), 0.0, tl.float32)
+    for tile in tl.range(lane, last + 1, lanes, num_stages=1 if shares is None else PLAN.stages):
+        where = memory.place(tile, block, count, PLAN)
+        if sums is not None:
+            polled = _poll(sums, tile, PLAN)
+        if not PLAN.doubled:
+            fetched = _fetch(sources, scales, where, PLAN)
+        scale, unit, gradient, extra = _recall(fetched, where, PLAN)
+        if PLAN.doubled:
+            fetched = _fetch(sources, scales, memory.place(tl.minimum(tile + lanes, last), block, count, PLAN), PLAN)
+        for i in tl.static_range(len(sources)):
+            memory.prefetch(sources[i], tile + PLAN.ahead * lanes, block, count, PLAN)
+        if not PLAN.early:
+            factors = memory.factors(weight, block, PLAN)
+        if sums is not None:
+            later = memory.place(tl.minimum(tile + LEAD * lanes, last), block, count, PLAN)
+            _publish(sums, sources, scales, factors, later, PLAN)
+
         share = tl.fma(gradient, unit, share)
         dunit = gradient * factors
-        mean = _row_sums(dunit, unit, totals, place[0], count, PLAN) / divisor
-        result = tl.fma(unit, -mean, dunit) * scale
+        if sums is None:
+            total = _row_sums(dunit, unit, totals, where, PLAN)
+        else:
+            total = _collect(polled, sums, sources, scales, weight, tile, count, PLAN)
+        result = stages.input_gradient(unit, dunit, total, scale, divisor)
         if dgate is not None:
-            _store(dgate, extra * unit * factors, place, PLAN)
+            memory.store(dgate, extra * unit * factors, where, PLAN)
         elif other is not None:
             result += extra
-        _store(dx, result, place, PLAN)
+        memory.store(dx, result, where, PLAN)
     if shares is not None:
-        share = tiles.folded_sum(tl.reshape(share, (1, PLAN.rows * PLAN.block)), PLAN.block)
-        tl.store(shares + lane.to(tl.int64) * PLAN.width + column, share, column < PLAN.width)
+        stages.store_share(shares, share, lane, block, PLAN)
 
 
 @Launcher

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from isodelta._core import library, rows
+from isodelta._core import plans, rows
 from isodelta._norm import cpu, families
 
 GATED = ("silu", "sigmoid")
@@ -60,21 +60,14 @@ def forward(
     return results
 
 
-forward_op = library.define(
-    "norm(Tensor x, Tensor? other, Tensor? weight, str kind, str? family, bool zero_centered, float eps,"
-    " ScalarType? dtype) -> (Tensor, Tensor, Tensor)",
-    lambda x, *rest: _present(x, forward(x, *rest)),
-    lambda x, other, weight, kind, *rest: _present(x, _allocate(x, kind, rest[-1], True)),
-)
-
-
 def _allocate_gradients(
     x: Tensor, other: Any, weight: Any, kind: str, want_weight: bool
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     return rows.fresh(x), rows.fresh(other) if kind in GATED else None, rows.fresh(weight) if want_weight else None
 
 
-def _backward(
+@plans.planned
+def backward(
     dy: Tensor,
     x: Tensor,
     other: Tensor | None,
@@ -96,7 +89,7 @@ def _backward(
 backward_op = rows.define_backward(
     "norm_backward(Tensor dy, Tensor x, Tensor? other, Tensor? weight, Tensor scales, str kind, bool zero_centered,"
     " bool want_weight) -> (Tensor, Tensor, Tensor)",
-    _backward,
+    backward,
     lambda dy, x, other, weight, scales, kind, *rest: _present(
         x, _allocate_gradients(x, other, weight, kind, rest[-1])
     ),
@@ -122,4 +115,11 @@ def _differentiate(ctx: Any, dy: Tensor | None, dsummed: Tensor | None, _: None)
     return dx, dother, dweight if want_weight else None, None, None, None, None, None
 
 
-torch.library.register_autograd("isodelta::norm", _differentiate, setup_context=_save)
+forward_op = rows.define_differentiable(
+    "norm(Tensor x, Tensor? other, Tensor? weight, str kind, str? family, bool zero_centered, float eps,"
+    " ScalarType? dtype) -> (Tensor, Tensor, Tensor)",
+    lambda x, *rest: _present(x, forward(x, *rest)),
+    lambda x, other, weight, kind, *rest: _present(x, _allocate(x, kind, rest[-1], True)),
+    _save,
+    _differentiate,
+)

@@ -63,10 +63,14 @@ def rope_3d_tables(
     tables: list[Tensor] = []
     for size, channels in ((frames, head_dim - 2 * spatial), (height, spatial), (width, spatial)):
         positions = times if isinstance(size, Tensor) else torch.arange(size, dtype=torch.float32, device=device)
-        exponents = torch.arange(0, channels, 2, dtype=torch.float64, device=device) / channels
-        angles = positions[:, None] * (1.0 / base**exponents).float()
-        tables += angles.cos(), angles.sin()
+        tables += axis_tables(positions, channels, base)
     return Rope3DTables(*tables)
+
+
+def axis_tables(positions: Tensor, channels: int, base: float) -> tuple[Tensor, Tensor]:
+    exponents = torch.arange(0, channels, 2, dtype=torch.float64, device=positions.device) / channels
+    angles = positions[:, None] * (1.0 / base**exponents).float()
+    return angles.cos(), angles.sin()
 
 
 def check(q: Tensor, k: Tensor, tables: Rope3DTables) -> None:

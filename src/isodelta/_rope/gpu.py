@@ -33,7 +33,7 @@ def _tiling(width: int) -> tuple[int, int, int]:
 
 
 @functools.cache
-def _plan(pairs_t: int, pairs_h: int, width: int, unit: int, transposed: bool) -> Plan:
+def plan_for(pairs_t: int, pairs_h: int, width: int, unit: int, transposed: bool) -> Plan:
     tile_rows, block, warps = _tiling(width)
     return Plan(pairs_t, pairs_h, width, unit, transposed, tile_rows, block, -(-width // block), warps)
 
@@ -53,7 +53,7 @@ def rotate(
     _, frames, height, width, heads, channels = shape = q.shape
     count = q.numel() // channels
     group, unit, inputs = rows.locate(shape, q, k)
-    plan = _plan(tables[0].shape[1], tables[2].shape[1], channels, unit, transposed)
+    plan = plan_for(tables[0].shape[1], tables[2].shape[1], channels, unit, transposed)
     constants = [None if x is None else x.contiguous() for x in (*tables, q_weight, k_weight)]
     kernels.rotate(
         (-(-count // plan.rows) * plan.blocks, 1, 1), *inputs, *constants, q_out, k_out,

@@ -8,18 +8,33 @@ from isodelta._core.launch import Launcher
 
 
 @triton.jit
-def _look_up(
-    t: tl.tensor, h: tl.tensor, w: tl.tensor, position: tl.tuple, pair: tl.tensor, PLAN: tl.constexpr
-) -> tl.tensor:
+def _look_up(t: tl.tensor, h: tl.tensor, w: tl.tensor, at: tl.tuple, pair: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
     """[rows, pairs] from the three axes' tables."""
     START_H: tl.constexpr = PLAN.pairs_t
     START_W: tl.constexpr = PLAN.pairs_t + PLAN.pairs_h
     END: tl.constexpr = PLAN.width // 2
-    frame, line, column = position
+    column, line, frame = at[1].to(tl.int64), at[2].to(tl.int64), at[3].to(tl.int64)
     from_t = tl.load(t + frame * PLAN.pairs_t + pair, pair < START_H)
     from_h = tl.load(h + line * PLAN.pairs_h + (pair - START_H), (pair >= START_H) & (pair < START_W))
     from_w = tl.load(w + column * (END - START_W) + (pair - START_W), (pair >= START_W) & (pair < END))
     return tl.where(pair < START_H, from_t, tl.where(pair < START_W, from_h, from_w))
+
+
+@triton.jit
+def position(row: tl.tensor, sizes: tl.tuple) -> tl.tuple:
+    """A row's head, column, line and frame. `sizes` has how many there are of each."""
+    digits: tl.tuple = ()
+    for i in tl.static_range(len(sizes)):
+        rest = row // sizes[i]
+        digits, row = digits + (row - rest * sizes[i],), rest
+    return digits
+
+
+@triton.jit
+def angles(tables: tl.tuple, at: tl.tuple, pair: tl.tensor, PLAN: tl.constexpr) -> tl.tuple:
+    """The cosines and sines at a `position` [rows, 1], for pairs [1, pairs]."""
+    cos_t, sin_t, cos_h, sin_h, cos_w, sin_w = tables
+    return _look_up(cos_t, cos_h, cos_w, at, pair, PLAN), _look_up(sin_t, sin_h, sin_w, at, pair, PLAN)
 
 
 @triton.jit
@@ -30,7 +45,7 @@ def _scaled(x: tl.tensor, scale: tl.tensor | None) -> tl.tensor:
 
 
 @triton.jit
-def _turn(
+def turn(
     x: tl.tensor, cos: tl.tensor, sin: tl.tensor, weight: tl.tensor | None, channel: tl.tensor,
     divisor: tl.tensor, eps: tl.tensor, scale: tl.tensor | None, PLAN: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
@@ -42,7 +57,7 @@ def _turn(
         x = (wide * tiles.inverse_root(total, divisor, eps) * factors).to(x.dtype)
     if not PLAN.transposed:
         x = _scaled(x, scale)
-    even, odd = tl.split(tl.reshape(x.to(tl.float32), (PLAN.rows, PLAN.block // 2, 2)))
+    even, odd = tl.split(tl.reshape(x.to(tl.float32), (x.shape[0], PLAN.block // 2, 2)))
     if PLAN.transposed:
         x = _scaled(tl.interleave(even * cos + odd * sin, odd * cos - even * sin).to(x.dtype), scale)
     else:
@@ -68,13 +83,10 @@ def rotate(
     queries = tl.load(q + tiles.row_start(row, group, q_step, q_gap, PLAN.unit) + channel, inside, other=0.0)
     keys = tl.load(k + tiles.row_start(row, group, k_step, k_gap, PLAN.unit) + channel, inside, other=0.0)
 
-    pixel = row // heads
-    line = pixel // width
-    frame = line // height
-    position = frame % frames, line - frame * height, pixel - line * width
     pair = first_pair + tl.arange(0, PLAN.block // 2)[None, :]
-    cos, sin = _look_up(cos_t, cos_h, cos_w, position, pair, PLAN), _look_up(sin_t, sin_h, sin_w, position, pair, PLAN)
+    at = position(row, (heads, width, height, frames))
+    cos, sin = angles((cos_t, sin_t, cos_h, sin_h, cos_w, sin_w), at, pair, PLAN)
 
     offset = row * PLAN.width + channel
-    tl.store(q_out + offset, _turn(queries, cos, sin, q_weight, channel, divisor, eps, q_scale, PLAN), inside)
-    tl.store(k_out + offset, _turn(keys, cos, sin, k_weight, channel, divisor, eps, None, PLAN), inside)
+    tl.store(q_out + offset, turn(queries, cos, sin, q_weight, channel, divisor, eps, q_scale, PLAN), inside)
+    tl.store(k_out + offset, turn(keys, cos, sin, k_weight, channel, divisor, eps, None, PLAN), inside)

@@ -1,4 +1,4 @@
-"""The registered operator. With weights it first normalises each head, and then has no gradient."""
+"""The registered operator."""
 
 import functools
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from isodelta._core import library, rows
+from isodelta._core import library, plans, rows
 from isodelta._rope import cpu
 
 
@@ -31,7 +31,7 @@ def rotate(
     q_scale: float | None,
     transposed: bool,
 ) -> tuple[Tensor, Tensor]:
-    """`transposed` gives the gradient: it turns the other way, and scales last."""
+    """With weights it first normalises each head. `transposed` gives the gradient: it turns back, and scales last."""
     results = rows.fresh(q), rows.fresh(k)
     if q.numel():
         path(q.is_cuda).rotate(q, k, tables, q_weight, k_weight, *results, eps, q_scale, transposed)
@@ -39,24 +39,20 @@ def rotate(
 
 
 rotate_op = library.define(
-    "rope_3d(Tensor q, Tensor k, Tensor[] tables, Tensor? q_weight, Tensor? k_weight, float eps, float? q_scale,"
-    " bool transposed) -> (Tensor, Tensor)",
-    rotate,
+    "rope_3d(Tensor q, Tensor k, Tensor[] tables, float? q_scale, bool transposed) -> (Tensor, Tensor)",
+    plans.planned(lambda q, k, tables, *rest: rotate(q, k, tables, None, None, 0.0, *rest)),
     lambda q, k, *rest: (rows.fresh(q), rows.fresh(k)),
 )
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    _, _, tables, q_weight, k_weight, _, ctx.q_scale, ctx.transposed = inputs
-    ctx.normalized = q_weight is not None or k_weight is not None
+    _, _, tables, ctx.q_scale, ctx.transposed = inputs
     ctx.save_for_backward(*tables)
 
 
 def _differentiate(ctx: Any, dq: Tensor, dk: Tensor) -> tuple[Any, ...]:
-    if ctx.normalized:
-        raise NotImplementedError("the fused operator has no gradient; isodelta.rope_3d splits it when one is needed")
-    dq, dk = rotate_op(dq, dk, ctx.saved_tensors, None, None, 0.0, ctx.q_scale, not ctx.transposed)
-    return dq, dk, [None] * 6, None, None, None, None, None
+    dq, dk = rotate_op(dq, dk, ctx.saved_tensors, ctx.q_scale, not ctx.transposed)
+    return dq, dk, [None] * 6, None, None
 
 
 torch.library.register_autograd("isodelta::rope_3d", _differentiate, setup_context=_save)

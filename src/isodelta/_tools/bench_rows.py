@@ -1,10 +1,11 @@
-"""Times the norms, the convolution and the rotation on a GPU, beside a device copy and PyTorch.
+"""Times the norms, the convolution and the rotation on a GPU, beside a device copy, PyTorch and FLA if installed.
 
 Run it as `python -m isodelta._tools.bench_rows [WORD ...]`, which times the cases whose names hold any of the words.
 """
 
 import argparse
 import functools
+import importlib.util
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -31,6 +32,15 @@ class Case:
     constants: Sequence[tuple[int, ...]] = ()
     streams: int = 1
     passes: tuple[int, int] = (2, 3)  # tensors of `shape` that the forward and the backward must read or write
+    fla: Callable[..., Any] | None = None
+
+
+def _fla(path: str, width: int = 0, **options: Any) -> Callable[..., Any] | None:
+    """A function of `fla.modules`. Its norms refuse rows over 64 KB."""
+    if width > 2**15 or not importlib.util.find_spec("fla"):
+        return None
+    module, _, name = f"fla.modules.{path}".rpartition(".")
+    return functools.partial(getattr(importlib.import_module(module), name), **options)
 
 
 def _norms(rows: int, width: int) -> Iterator[Case]:
@@ -43,17 +53,24 @@ def _norms(rows: int, width: int) -> Iterator[Case]:
     def gated_rms_norm(x: Tensor, gate: Tensor, weight: Tensor) -> Tensor:
         return rms_norm(x, weight) * functional.silu(gate)
 
+    def fla_add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor) -> Any:
+        return theirs and theirs(x, weight, residual=residual, prenorm=True)
+
     shape, weight = (rows, width), [(width,)]
-    yield Case("rms_norm", isodelta.rms_norm, rms_norm, shape, weight)
+    theirs = _fla("norm.layernorm.rms_norm", width, bias=None, eps=1e-6)
+    yield Case("rms_norm", isodelta.rms_norm, rms_norm, shape, weight, fla=theirs)
     if width in (128, 4096):
         first = functools.partial(isodelta.rms_norm, family="serving_no_residual")
-        yield Case("rms_norm, serving_no_residual", first, rms_norm, shape, weight)
-        yield Case("l2norm", isodelta.l2norm, lambda x: functional.normalize(x, dim=-1), shape)
-        yield Case("gated_rms_norm", isodelta.gated_rms_norm, gated_rms_norm, shape, weight, 2, (3, 5))
+        yield Case("rms_norm, serving_no_residual", first, rms_norm, shape, weight, fla=theirs)
+        normalize = functools.partial(functional.normalize, dim=-1)
+        yield Case("l2norm", isodelta.l2norm, normalize, shape, fla=_fla("norm.l2norm.l2norm"))
+        gated = _fla("norm.fused_norm_gate.rms_norm_gated", bias=None)
+        yield Case("gated_rms_norm", isodelta.gated_rms_norm, gated_rms_norm, shape, weight, 2, (3, 5), gated)
     if width == 4096:
         second = functools.partial(isodelta.add_rms_norm, family="serving_residual_tree")
-        yield Case("add_rms_norm", isodelta.add_rms_norm, add_rms_norm, shape, weight, 2, (4, 4))
-        yield Case("add_rms_norm, serving_residual_tree", second, add_rms_norm, shape, weight, 2, (4, 4))
+        rest = add_rms_norm, shape, weight, 2, (4, 4), theirs and fla_add_rms_norm
+        yield Case("add_rms_norm", isodelta.add_rms_norm, *rest)
+        yield Case("add_rms_norm, serving_residual_tree", second, *rest)
 
 
 def _convolution(batch: int, tokens: int, channels: int, sequences: int = 0) -> Case:
@@ -67,7 +84,9 @@ def _convolution(batch: int, tokens: int, channels: int, sequences: int = 0) -> 
         return functional.silu(functional.conv1d(x.mT, weight[:, None], padding=3, groups=channels)[..., :tokens]).mT
 
     name = f"causal_conv1d, {sequences} packed" if sequences else "causal_conv1d"
-    return Case(name, ours, pytorch, (batch, tokens, channels), [(channels, 4)])
+    theirs = _fla("causal_conv1d.causal_conv1d", activation="silu", cu_seqlens=offsets)
+    fla = theirs and (lambda x, weight: theirs(x, weight)[0])
+    return Case(name, ours, pytorch, (batch, tokens, channels), [(channels, 4)], fla=fla)
 
 
 def _rotations(frames: int, height: int, width: int, heads: int) -> Iterator[Case]:
@@ -125,17 +144,20 @@ def measure(case: Case, copy_us: float) -> str:
     """A row of the table. The backward's time is what it adds to the forward's."""
     size = torch.Size(case.shape).numel()
     small = size < 2**20
-    ours, theirs = calls(case, case.ours), calls(case, case.pytorch)
-    (forward, both), (their_forward, their_both) = (
-        [timing.graph_us(call, calls=20 if small else 2, replays=5) for call in pair] for pair in (ours, theirs)
-    )
+    pairs = [function and calls(case, function) for function in (case.ours, case.pytorch, case.fla)]
+    forwards: list[float] = []
+    backwards: list[float] = []
+    hosts: list[float] = []
+    for pair in pairs:
+        forward, both = [timing.graph_us(call, 20 if small else 2, 5) for call in pair] if pair else (0, 0)
+        forwards.append(forward)
+        backwards.append(both - forward)
+        hosts.append(timing.host_us(pair[0], calls=200) if pair and small else 0)
     cells = [case.name, " x ".join(map(str, case.shape))]
-    for us, their_us, passes in zip(
-        (forward, both - forward), (their_forward, their_both - their_forward), case.passes, strict=True
-    ):
-        share = "" if small else f" ({copy_us * size / ELEMENTS * passes / 2 / us:.0%})"
-        cells += f"{us:.1f}{share}", f"{their_us:.1f}"
-    cells += (f"{timing.host_us(pair[0], calls=200):.1f}" if small else "" for pair in (ours, theirs))
+    for times, passes in zip((forwards, backwards, hosts), (*case.passes, 0), strict=True):
+        cells += (f"{us:.1f}" if us else "" for us in times)
+        if passes and not small:
+            cells[-3] += f" ({copy_us * size / ELEMENTS * passes / 2 / times[0]:.0%})"
     return f"| {' | '.join(cells)} |"
 
 
@@ -152,7 +174,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     copy_us = timing.graph_us(lambda: target.copy_(source))
     print(f"{isodelta.fingerprint('cuda')}; a copy moves {2 * source.nbytes / copy_us / 1e6:.2f} TB/s")
     print("Microseconds in bf16, and the share of the copy's bandwidth\n")
-    print("| Operator | Shape | Forward | PyTorch | Backward | PyTorch | Host | PyTorch |\n" + "|---" * 8 + "|")
+    columns = "".join(f" {name} | PyTorch | FLA |" for name in ("Forward", "Backward", "Host"))
+    print(f"| Operator | Shape |{columns}\n" + "|---" * 11 + "|")
     for case in chosen:
         print(measure(case, copy_us), flush=True)
 

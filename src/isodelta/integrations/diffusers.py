@@ -3,12 +3,13 @@
 import functools
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn import Module
 
-from isodelta._core import checks
+from isodelta._core import checks, library
 from isodelta._fused import rope_3d
-from isodelta._rope.api import rope_3d_tables
+from isodelta._rope.api import Rope3DTables, axis_tables, rope_3d_tables
 
 
 def enable(decoder: Module, *, fuse_norm: bool = False) -> None:
@@ -48,10 +49,25 @@ def _project_qkv(
         project(hidden_states).unflatten(-1, (layer.heads, layer.head_dim))
         for project in (layer.to_q, layer.to_k, layer.to_v)
     )
-    _, frames, height, width, _, head_dim = q.shape
-    times = frames if positions_t is None else positions_t
-    tables = rope_3d_tables(times, height, width, head_dim, base=layer.rope.base, device=q.device)
+    tables = _tables(q, layer.rope.base, positions_t)
     if fuse_norm:
         norm = {"q_norm_weight": layer.norm_q.weight, "k_norm_weight": layer.norm_k.weight, "eps": layer.norm_q.eps}
         return *rope_3d(q, k, tables, q_scale=layer.scale, **norm), v
     return *rope_3d(layer.norm_q(q), layer.norm_k(k), tables, q_scale=layer.scale), v
+
+
+def _tables(q: Tensor, base: float, times: Tensor | None) -> Rope3DTables:
+    """Building them takes longer than a small rotation, so eager calls share them. A graph must own its tensors."""
+    _, frames, height, width, _, head_dim = q.shape
+    if library.needs_dispatch(q, autograd=False) or not q.is_cuda or torch.cuda.is_current_stream_capturing():
+        return rope_3d_tables(frames if times is None else times, height, width, head_dim, base=base, device=q.device)
+    tables = _shared_tables(frames, height, width, head_dim, base, torch.cuda.current_stream(q.device))
+    if times is None:
+        return tables
+    return Rope3DTables(*axis_tables(times.to(q.device, torch.float32), 2 * tables.cos_t.shape[1], base), *tables[2:])
+
+
+@functools.lru_cache(64)
+def _shared_tables(frames: int, height: int, width: int, head_dim: int, base: float, stream: Any) -> Rope3DTables:
+    with torch.inference_mode(False):  # a later call may save them for a backward
+        return rope_3d_tables(frames, height, width, head_dim, base=base, device=stream.device)

@@ -1,12 +1,12 @@
-"""Public operators that join two families."""
+"""The rotation, with the norms that precede it."""
 
-import torch
 from torch import Tensor
 
 from isodelta._core import checks, library, plans, rows
+from isodelta._fused import ops
 from isodelta._norm import api as norm
 from isodelta._rope import api as rope
-from isodelta._rope import ops
+from isodelta._rope import ops as rope_ops
 
 
 @plans.planned
@@ -34,15 +34,16 @@ def rope_3d(
     eps = norm.check_eps(eps)
     q_scale = None if q_scale is None else checks.number("q_scale", q_scale)
     weights = (q_norm_weight, k_norm_weight)
-    if q_norm_weight is not None or k_norm_weight is not None:
-        for name, weight in zip(("q_norm_weight", "k_norm_weight"), weights, strict=True):
-            norm.check_weight(name, weight, q)
-        training = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (q, k, *weights))
-        if training or q.shape[5] > rows.PAIRWISE_CHUNK:  # only the norm's own kernels have a backward and wide rows
-            q, k = _normalize(q, q_norm_weight, eps), _normalize(k, k_norm_weight, eps)
-            weights = (None, None)
-    rotate = ops.rotate_op if library.needs_dispatch(q, k, *tables, *weights) else ops.rotate
-    return rotate(q, k, list(tables), *weights, eps, q_scale, False)
+    for name, weight in zip(("q_norm_weight", "k_norm_weight"), weights, strict=True):
+        norm.check_weight(name, weight, q)
+    if q.shape[5] > rows.PAIRWISE_CHUNK:  # only the norm's own kernels take wide rows
+        q, k = _normalize(q, q_norm_weight, eps), _normalize(k, k_norm_weight, eps)
+        weights = (None, None)
+    if not library.needs_dispatch(q, k, *tables, *weights):
+        return rope_ops.rotate(q, k, tables, *weights, eps, q_scale, False)
+    if weights[0] is None and weights[1] is None:
+        return rope_ops.rotate_op(q, k, list(tables), q_scale, False)
+    return ops.forward_op(q, k, list(tables), *weights, eps, q_scale)
 
 
 def _normalize(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
