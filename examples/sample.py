@@ -125,7 +125,7 @@ def main(argv: list[str] | None = None) -> int:
 
     sampled = torch.stack([x for request in requests for x in request.log_probs])
     scored = torch.cat(score(model, requests)).detach().cpu()
-    equal = int((sampled.view(torch.int32) == scored.view(torch.int32)).sum())
+    equal = int(((sampled.view(torch.int32) == scored.view(torch.int32)) & scored.isfinite()).sum())
     print(f"\n{len(sampled)} tokens in {steps} steps, with {sum(x.accepted for x in requests)} drafts accepted.")
     print(f"{equal} of {len(sampled)} log-probabilities have the trainer's bits.")
     return int(equal != len(sampled))
