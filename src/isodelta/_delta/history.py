@@ -33,7 +33,7 @@ class Geometry:
 
         0         cursors [group + conv_pieces]: one for each value head, then the convolution's
         conv_at   the convolution's inputs [conv_rows, conv_channels]: this head's q, k and v channels
-        state_at  [group, state_bytes]: fp32 [V, K], or the Hopper path's own form
+        state_at  [group, state_bytes]: fp32 [V, K], or the Hopper path's own form, with KDA's notes
         k_at      raw keys [rows, K]
         v_at      values [group, rows, V]
         gates_at  [group, rows, gate_width] in `gate_dtype`: the log decay or decays, then the strength
@@ -106,11 +106,11 @@ def geometry_of(format: str, state_bytes: int | None = None) -> Geometry:
         16,
     ):
         offsets.append(_round_up(offsets[-1] + size, 128))
+    stamp = zlib.crc32(format.encode()) & 0x3FFF_FFFE | 2
     return Geometry(
-        *(format, zlib.crc32(format.encode()) & 0x3FFF_FFFE | 2, path, rule, dtype, group, key_dim, value_dim),
-        *(max_drafts, rows, decays, gate_width, gate_dtype, conv_width, conv_rows, conv_channels, conv_pieces),
-        *(group + conv_pieces, state_bytes, *offsets[1:]),
-    )
+        format, stamp, path, rule, dtype, group, key_dim, value_dim, max_drafts, rows, decays, gate_width, gate_dtype,
+        conv_width, conv_rows, conv_channels, conv_pieces, group + conv_pieces, state_bytes, *offsets[1:],
+    )  # fmt: skip
 
 
 def _round_up(n: int, unit: int) -> int:

@@ -39,7 +39,8 @@ def geometry_of(format: str) -> Geometry:
         return geometry
     from isodelta._delta.hopper.step import layout
 
-    return history.geometry_of(format, layout.state_bytes(geometry.dtype) + layout.NOTES * (geometry.rule == "kda"))
+    notes = layout.NOTES if geometry.rule == "kda" else 0
+    return history.geometry_of(format, layout.state_bytes(geometry.dtype) + notes)
 
 
 @functools.cache

@@ -74,14 +74,14 @@ def _post_own_job(tokens: Tokens, gates: Gates, storage: Storage) -> None:
     job, heads = recall(), ptx.warp()
     key_heads = stored.key_head(storage, gl.program_id(0) + heads) - stored.key_head(storage, gl.program_id(0))
     blocks, members = key_heads * storage.head_stride, heads - key_heads * storage.group
-    addresses = (job.k + blocks, job.v + blocks + 256 * members * storage.rows)
+    addresses: gl.tuple = (job.k + blocks, job.v + blocks + 256 * members * storage.rows)
     addresses += (
         job.gates + blocks + ring.ROW * members * storage.rows,
         job.state + blocks + members * storage.state_bytes,
     )
     addresses += job[4:6]
     for i in gl.static_range(6):
-        x = tokens[i] if i < 4 else gates[i - 4]
+        x = (tokens.q, tokens.k, tokens.v, tokens.out, gates.g, gates.beta)[i]
         further = (key_heads if i < 2 else heads) * (x.pointer.dtype.element_ty.primitive_bitwidth // 8)
         addresses += (job[6 + i] + further * x.head_stride,)
     requests.post(_job_at(), 0, addresses)

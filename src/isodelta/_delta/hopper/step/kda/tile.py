@@ -22,9 +22,8 @@ WRITES = gl.constexpr(-(-(VECTORS.value + prepare.VECTORS_SIZE.value) // 1024) *
 @gluon.jit
 def _fetch_gates(half: gl.tensor, storage: Storage, base: gl.tensor) -> gl.tensor:
     job, first = recall(), base + 16 * own_block()
-    return ring.load_half(
-        half, job, storage, requests.ring_row(job.ring_row + first, storage), gl.where(half < 2, job.stop - first, 0)
-    )
+    count = gl.where(half < 2, job.stop - first, 0)
+    return ring.load_half(half, job, storage, requests.ring_row(job.ring_row + first, storage), count)
 
 
 @gluon.jit
@@ -41,7 +40,8 @@ def places() -> prepare.Places:
 def _note_operand(level: gl.constexpr, right: gl.tensor, half: gl.tensor, storage: Storage, base: gl.tensor) -> None:
     """This warp's rows, if the next block will be their partner at this level."""
     job, own = recall(), ptx.warp()
-    if own >> level - 4 == notes.due(job, base) >> level - 4 ^ 1 and own < notes.due(job, base):
+    following = notes.due(job, base)
+    if (own < following) & ((own ^ following) >> (level - 4) == 1):
         target = notes.locate(job, storage) + (notes.NEXT if level == 4 else notes.FAR + notes.PER_BLOCK * own)
         for j in gl.static_range(4):
             offset = 2048 * half + 512 * j + 16 * (ptx.thread_here() & 31)
@@ -119,10 +119,8 @@ def score(
 def finish(gates: Gates, storage: Storage) -> None:
     """Add the gates of a long sequence's open tile to the ring, and say how far the notes reach."""
     job = recall()
-    ring.add(
-        gates, job, storage, gl.program_id(0), (gl.maximum(job.stop, job.folded) + ptx.warp(), job.end, 4), 4, None
-    )
+    span = gl.maximum(job.stop, job.folded) + ptx.warp(), job.end, 4
+    ring.add(gates, job, storage, gl.program_id(0), span, 4, None)
     if job.end > 0:
-        ptx.do(
-            "st.global.b32 [$1], $2;", ",l,r", (notes.locate(job, storage) + notes.COUNT, notes.due(job, job.folded))
-        )
+        count = notes.locate(job, storage) + notes.COUNT
+        ptx.do("st.global.b32 [$1], $2;", ",l,r", (count, notes.due(job, job.folded)))
