@@ -20,7 +20,7 @@ from isodelta._delta.hopper.step.stored import Storage
 
 _Arguments = collections.namedtuple("_Arguments", gated_delta_step.arg_names)  # type: ignore[misc]
 
-_TURN = 20  # cycles: see `Lookahead`
+_TURN = 26  # cycles: see `Lookahead`
 _NEVER = 2**31 - 1
 _GRID_HEIGHT = 65535
 
@@ -73,6 +73,8 @@ def _plan(device: int, *description: Any) -> _Plan:
     drafting = step.asked.drafts is not None or step.asked.all_drafts > 0
     last_few = max(sequences - 32, 0) if drafting and sequences > first else _NEVER
     mean = min(-(-tokens // max(sequences, 1)) if packed else tokens, TILE)
+    if mean == TILE and step.long.above != _NEVER:  # mostly long sequences, for which the forward should start soon
+        first, distance = 0, sequences
     step = step._replace(ahead=Lookahead(first, distance, multiprocessors // 2, _TURN, last_few, mean))
     depth = -(-(sequences + packed) // _GRID_HEIGHT)
     grid = heads, -(-(sequences + packed) // depth), depth
