@@ -55,10 +55,10 @@ def assemble(shares, per_token):
 
 
 def both(ranks, size, sharding, name, device, inputs, **options):
-    """The results of the group, and those of one device."""
-    shares = ranks.run(size, work.sharded, sharding, name, device, *inputs, **options)
+    """The results of the group, and those of one device, which goes first so that most kernels compile once."""
     offsets = torch.tensor(sharding["cu_seqlens"], dtype=torch.int32, device=device)
     whole = work.differentiate(isodelta, name, device, *inputs, cu_seqlens=offsets, **options)
+    shares = ranks.run(size, work.sharded, sharding, name, device, *inputs, **options)
     return assemble(shares, {0, *range(2, 2 + len(inputs[0]))}), whole
 
 

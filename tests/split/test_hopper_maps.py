@@ -11,7 +11,7 @@ triton = pytest.importorskip("triton")
 
 from isodelta._delta import ops, split  # noqa: E402
 from isodelta._delta.call import Call, GateForm  # noqa: E402
-from isodelta._delta.hopper import forward  # noqa: E402
+from isodelta._delta.hopper import driver, forward  # noqa: E402
 from isodelta._delta.hopper.maps import compose, host, records, scan  # noqa: E402
 
 
@@ -24,7 +24,7 @@ def test_products_overlap_and_nothing_spills(dtype, monkeypatch, capsys):
         x, x, x, gate, gate, x, 1.0, plain, GateForm() if plain else GateForm(gate[0, 0], gate[0, 0], None, 1.0)
     )
     variants = host.variants(*host.arguments(3, *forward.describe(call, forward.tensors_of(call))))
-    for variant in (*variants, *[host.scan_variant()] * plain):
+    for variant in (*variants, driver.Variant.of(scan.gated_delta_scan, host.scan_arguments(1, 128, plain))):
         compiled, log = variant.compile(1), capsys.readouterr().out
         assert " 0 bytes spill stores" in log and not re.findall(r".*(?:C75\d\d|warning).*", log)
         assert compiled.metadata.shared == 4 and not re.findall(r"\bbar(?:rier)?\.sync\s+0", compiled.asm["ptx"])

@@ -182,13 +182,13 @@ def test_products_in_the_scan(kind, wide):
     exact = [start[0].double()]
     for matrix, constant in zip(matrices, constants, strict=True):
         exact.append(matrix @ exact[-1] + torch.nn.functional.pad(constant, (0, extra)))
-    assert relative_error(states, torch.stack([*exact, start[1]])) < (1e-5 if path.maps else 2e-6)
+    assert relative_error(states, torch.stack([*exact, start[1]])) < (bound := 1e-5 if path.maps else 2e-6)
 
     exact = (d_states := kind.states(5, 2)).double()
     for r in (2, 1, 0):
         exact[r] += matrices[r].mT @ exact[r + 1]
-    scan.retreat(maps, firsts, d_states)
-    assert relative_error(d_states, exact) < 2e-6
+    path.retreat(maps, firsts, d_states)
+    assert relative_error(d_states, exact) < bound
 
 
 @one_kind
@@ -230,6 +230,6 @@ def test_kernels_compile(target, key_dim, monkeypatch):
     with compiling_for(target) as kernels:
         table = segments.cut(Call(x, x, x, x, x, x, 1.0, True, GateForm(), torch.tensor([0, 9])), segments.filling(1))
         maps = torch.empty(3, 1, key_dim, 32 + key_dim)
-        scan.advance(maps, table.firsts, states)
-        scan.retreat(maps, table.firsts, states)
+        for back in (False, True):
+            scan.run(maps, table.firsts, states, back)
     assert len(kernels) == 3 and all(kernel.metadata.shared <= 2**16 for kernel in kernels)

@@ -53,10 +53,10 @@ def _routines(path: Path, per_channel: bool, dtype: torch.dtype) -> split.Routin
     if per_channel:
         from isodelta._delta.hopper.kda import backward as kda
 
-        return routines._replace(backward=kda.backward, rewind=kda.rewind, advance=host.advance)
+        return routines._replace(backward=kda.backward, rewind=kda.rewind, scan=host.run_scan)
     if dtype == torch.bfloat16:  # the state's gradient would leave fp16's range
         routines = routines._replace(backward=tuned.backward, rewind=tuned.rewind)
-    return routines._replace(maps=host.maps, advance=host.advance)
+    return routines._replace(maps=host.maps, scan=host.run_scan)
 
 
 def path_of(call: Call) -> Path:

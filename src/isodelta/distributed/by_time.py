@@ -15,7 +15,7 @@ from torch import Tensor
 from isodelta._delta import api, ops, split
 from isodelta._delta.api import Arguments
 from isodelta._delta.call import Call, GateForm
-from isodelta._delta.split import scan, segments
+from isodelta._delta.split import segments
 from isodelta.distributed import exchange, links
 from isodelta.distributed.context import Context
 from isodelta.distributed.links import Across, Within
@@ -42,7 +42,9 @@ def run(context: Context, arguments: Arguments) -> tuple[Tensor, Tensor]:
     plain = arguments._replace(cu_seqlens=within.offsets, initial=initial, v_first=False, keep_state=True, segment=0)
     out, final = api.launch(plain)
     if out.requires_grad:
-        out, final = _Rewind.apply(out, final, (context, across, within, plain[9:]), *maps, *plain[:5], *plain[7:9])
+        out, final = _Rewind.apply(
+            out, final, (context, across, within, path, plain[9:]), *maps, *plain[:5], *plain[7:9]
+        )
     if arguments.keep_state:
         final = (final.mT if arguments.v_first else final)[within.closers].contiguous()
     return out, final
@@ -61,11 +63,6 @@ def _table(maps: Tensor, firsts: Tensor) -> Tensor:
 
 def _enter(context: Context, across: Across, within: Within, call: Call, path: split.Routines) -> tuple[Tensor, ...]:
     """The maps of this rank's segments, those of the pieces that it scans, and the state that enters each segment."""
-
-    def advance(maps: Tensor, firsts: Tensor, states: Tensor) -> None:
-        if maps.numel():  # a rank may have no shared piece, or no head to scan
-            path.advance(maps, firsts, states)
-
     maps = split.find_maps(call, within.map_slots, within.spans, path)
     states = _table(maps, within.firsts)
     if call.initial is not None:
@@ -74,11 +71,11 @@ def _enter(context: Context, across: Across, within: Within, call: Call, path: s
     # The scan takes [S | I] to [M S + N | M], which is a piece's map with any initial state folded in.
     composed = F.pad(states, (0, call.k.shape[3]))
     composed.diagonal(states.shape[3], 2, 3).fill_(1)
-    advance(maps, within.firsts, composed)
+    path.advance(maps, within.firsts, composed)
     pieces = exchange.to_heads(context, composed[across.leaving.own], *across.leaving.counts)[across.order]
-    advance(pieces, across.firsts, scanned := _table(pieces, across.firsts))
+    path.advance(pieces, across.firsts, scanned := _table(pieces, across.firsts))
     entering = exchange.to_rows(context, scanned[across.entering.rows], *across.entering.counts)
-    advance(maps, within.firsts, states.index_copy_(0, across.entering.own, entering))
+    path.advance(maps, within.firsts, states.index_copy_(0, across.entering.own, entering))
     return maps, pieces, states[within.entries]
 
 
@@ -95,18 +92,18 @@ class _Rewind(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, d_out: Tensor, d_final: Tensor) -> tuple[Tensor | None, ...]:
-        (context, across, within, options), (maps, pieces, *tensors) = ctx.plan, ctx.saved_tensors
+        (context, across, within, path, options), (maps, pieces, *tensors) = ctx.plan, ctx.saved_tensors
         d_states = _table(maps, within.firsts)
         for rows, tokens, offsets in within.runs:
             arguments = Arguments._make((*(x[:, tokens] for x in tensors[:5]), None, None, *tensors[5:], *options))
             call = replace(call_of(arguments, offsets, d_out[:, tokens]), final=d_final[rows])
-            ops.routines_of(call).rewind(call, own := d_final.new_empty(d_final[rows].shape))
+            path.rewind(call, own := d_final.new_empty(d_final[rows].shape))
             d_states.index_copy_(0, within.entries[rows], own)
 
-        scan.retreat(maps, within.firsts, composed := d_states.clone())
+        path.retreat(maps, within.firsts, composed := d_states.clone())
         gathered = exchange.to_heads(context, composed[across.entering.own], *across.entering.counts)
         scanned = _table(pieces, across.firsts).index_copy_(0, across.entering.rows, gathered)
-        scan.retreat(pieces, across.firsts, scanned)
+        path.retreat(pieces, across.firsts, scanned)
         later = exchange.to_rows(context, scanned[across.leaving.rows], *across.leaving.counts)
-        scan.retreat(maps, within.firsts, d_states.index_copy_(0, across.leaving.own, later))
+        path.retreat(maps, within.firsts, d_states.index_copy_(0, across.leaving.own, later))
         return d_out, d_states[within.exits].add_(d_final), *[None] * (len(ctx.needs_input_grad) - 2)

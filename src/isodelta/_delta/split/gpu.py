@@ -135,7 +135,7 @@ def _scan(
     BACK: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    """One chain, one head and a few of the table's WIDTH columns: `scan.advance`, or `scan.retreat`."""
+    """One chain, one head and a few of the table's WIDTH columns. See `scan.run`."""
     n, head, value = states.share(tl.program_id(0), v_heads, WIDTH, _COLUMNS)
     first, last = tl.load(firsts + n), tl.load(firsts + n + 1) - 1
     if first == last:

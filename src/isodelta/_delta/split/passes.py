@@ -21,11 +21,19 @@ class Routines(NamedTuple):
     backward: Callable[[Call, Grads], None]
     rewind: Callable[[Call, Tensor], None]  # of the backward, only the initial state's gradient
     maps: Callable[[Call, Tensor, Tensor], None] | None = None  # given `Segments.spans`; else `forward` finds them
-    advance: Callable[[Tensor, Tensor, Tensor], None] = scan.advance
+    scan: Callable[[Tensor, Tensor, Tensor, bool], None] = scan.run
+
+    def advance(self, maps: Tensor, firsts: Tensor, states: Tensor) -> None:
+        if maps.numel():
+            self.scan(maps, firsts, states, False)
+
+    def retreat(self, maps: Tensor, firsts: Tensor, d_states: Tensor) -> None:
+        if maps.numel():
+            self.scan(maps, firsts, d_states, True)
 
 
 def forward_rule(setting: int, call: Call, path: Routines) -> segments.Rule | None:
-    return segments.rule_for(setting, call, fewest=8 if path.maps else 16)
+    return segments.rule_for(setting, call, fewest=8 if path.maps else 32)
 
 
 def forward(call: Call, setting: int, path: Routines) -> None:
@@ -54,7 +62,7 @@ def backward(call: Call, grads: Grads, setting: int, path: Routines) -> None:
         d_exits[table.firsts[1:] - 1] = call.final.float()
     call = replace(call, initial=table.entries, final=d_exits)
     path.rewind(call, d_entries)
-    scan.retreat(maps, table.firsts, d_entries)
+    path.retreat(maps, table.firsts, d_entries)
     torch.where((table.map_slots[:-1] >= 0).view(-1, 1, 1, 1), d_entries[1:], d_exits[:-1], out=d_exits[:-1])
     del maps
 

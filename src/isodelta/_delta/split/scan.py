@@ -15,42 +15,28 @@ from isodelta._delta.cpu import product
 from isodelta._delta.split import segments
 
 
-def advance(maps: Tensor, firsts: Tensor, states: Tensor) -> None:
-    """Fills each chain's rows from its first. The states may have more columns than N, which is then zero there."""
+def run(maps: Tensor, firsts: Tensor, states: Tensor, back: bool) -> None:
+    """Fills each chain's rows from its first. The states may have more columns than N, which is then zero there.
+
+    Going back, each row holds its state's gradient through its own segment's results, and gains the later rows' part.
+    """
     if segments.on_gpu(states):
         from isodelta._delta.split import gpu
 
-        gpu.scan(maps, firsts, states, False)
+        gpu.scan(maps, firsts, states, back)
         return
-    matrices, constants = _parts(maps)
+    constants, matrices = maps.split((maps.shape[3] - maps.shape[2], maps.shape[2]), 3)
     for n, (first, end) in enumerate(itertools.pairwise(firsts.tolist())):
-        for r in range(first, end - 1):
-            states[r + 1] = _step(matrices[r - n], states[r], constants[r - n])
-
-
-def retreat(maps: Tensor, firsts: Tensor, d_states: Tensor) -> None:
-    """Each row holds its state's gradient through its own segment's results alone. This adds the later rows' part."""
-    if segments.on_gpu(d_states):
-        from isodelta._delta.split import gpu
-
-        gpu.scan(maps, firsts, d_states, True)
-        return
-    matrices = _parts(maps)[0].mT
-    for n, (first, end) in enumerate(itertools.pairwise(firsts.tolist())):
-        for r in reversed(range(first, end - 1)):
-            d_states[r] = _step(matrices[r - n], d_states[r + 1], d_states[r])
-
-
-def _parts(maps: Tensor) -> tuple[Tensor, Tensor]:
-    key_dim = maps.shape[2]
-    return maps[..., -key_dim:], maps[..., :-key_dim]
+        for r in reversed(range(first, end - 1)) if back else range(first, end - 1):
+            if back:
+                states[r] = _step(matrices[r - n].mT, states[r + 1], states[r])
+            else:
+                states[r + 1] = _step(matrices[r - n], states[r], constants[r - n])
 
 
 def _step(matrix: Tensor, state: Tensor, constant: Tensor) -> Tensor:
     """Under the rules of `cpu`: fresh operands, whose sizes are multiples of 16."""
-    heads, key_dim, width = state.shape
-    if heads == 0:
-        return state
+    _, key_dim, width = state.shape
     a, b = (F.pad(x, (0, -x.shape[2] % 16, 0, -key_dim % 16)).contiguous() for x in (matrix, state))
     with torch.no_grad(), rows.plain_fp32():
         result = product(a, b)[:, :key_dim, :width]

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from isodelta._delta.call import TILE, Call
 from isodelta._delta.hopper import driver, forward
-from isodelta._delta.hopper.driver import Pointer
+from isodelta._delta.hopper.driver import Constant, Pointer
 from isodelta._delta.hopper.maps import compose, records, scan
 
 _Records = collections.namedtuple("_Records", records.gated_delta_records.arg_names)  # type: ignore[misc]
@@ -27,22 +27,22 @@ def maps(call: Call, spans: Tensor, result: Tensor) -> None:
         launch(addresses)
 
 
-def advance(maps: Tensor, firsts: Tensor, states: Tensor) -> None:
+def run_scan(maps: Tensor, firsts: Tensor, states: Tensor, back: bool) -> None:
     _, v_heads, _, width = states.shape
-    _plan_scan(states.get_device(), len(firsts) - 1, v_heads, width)([x.data_ptr() for x in (maps, firsts, states)])
+    launch = _plan_scan(states.get_device(), len(firsts) - 1, v_heads, width, back)
+    launch([x.data_ptr() for x in (maps, firsts, states)])
 
 
 @functools.lru_cache(256)
-def _plan_scan(device: int, chains: int, v_heads: int, width: int) -> driver.Launch:
-    values = Pointer(0, torch.float32), Pointer(1, torch.int32), Pointer(2, torch.float32), chains, width
-    program, columns = _program(scan_variant(), device, scan.SHARED.value), width // scan.COLUMNS.value
+def _plan_scan(device: int, chains: int, v_heads: int, width: int, back: bool) -> driver.Launch:
+    values, columns = scan_arguments(chains, width, back), width // scan.COLUMNS.value
+    program = _program(driver.Variant.of(scan.gated_delta_scan, values), device, scan.SHARED.value)
     at_once = min(chains, max(1, _processors(device) // (columns * v_heads)))
     return driver.Launch(program, [((columns, v_heads, at_once), values)])
 
 
-def scan_variant() -> driver.Variant:
-    floats = Pointer(0, torch.float32)
-    return driver.Variant.of(scan.gated_delta_scan, (floats, Pointer(0, torch.int32), floats, 0, 0))
+def scan_arguments(chains: int, width: int, back: bool) -> tuple[Any, ...]:
+    return Pointer(0, torch.float32), Pointer(1, torch.int32), Pointer(2, torch.float32), chains, width, Constant(back)
 
 
 def _processors(device: int) -> int:
