@@ -15,42 +15,49 @@ _TRANSPOSED, _UPRIGHT, _GRAM, _PANELS, _LOWER = map(gl.constexpr, range(2, 7))
 
 
 @gluon.constexpr_function
+def descriptor(offset: int, leading: int, eight_rows: int, swizzled: bool) -> int:
+    """Of an operand in shared memory, to be added to its address from `locate`."""
+    return swizzled << 62 | eight_rows >> 4 << 32 | leading >> 4 << 16 | offset >> 4
+
+
+@gluon.constexpr_function
+def registers(start: int, count: int) -> str:
+    return "{" + ", ".join(f"${start + i}" for i in range(count)) + "}"
+
+
+@gluon.constexpr_function
 def _group(dtype: gl.dtype, form: int, depth: int, width: int, accumulate: bool) -> str:
     """PTX for a product that takes `depth` strips to `width` strips.
 
     Its operands are the sums, the sums again if they accumulate, the left operand, and the right one's address.
     """
 
-    def describe(offset: int, leading: int, eight_rows: int, swizzled: bool) -> int:
-        return swizzled << 62 | eight_rows >> 4 << 32 | leading >> 4 << 16 | offset >> 4
-
-    def registers(start: int, count: int) -> str:
-        return "{" + ", ".join(f"${start + i}" for i in range(count)) + "}"
-
     # Each instruction is (first strip of the sums, strips of the sums, strip of the left operand, descriptor).
     if form in (_TRANSPOSED.value, _GRAM.value):
-        steps = [(0, width, j, describe(j // 4 * MATRIX.value + j % 4 * 32, 0, 1024, True)) for j in range(depth)]
+        steps = [(0, width, j, descriptor(j // 4 * MATRIX.value + j % 4 * 32, 0, 1024, True)) for j in range(depth)]
     elif form == _UPRIGHT.value:
-        steps = [(0, width, j, describe(2048 * j, MATRIX.value, 1024, True)) for j in range(depth)]
+        steps = [(0, width, j, descriptor(2048 * j, MATRIX.value, 1024, True)) for j in range(depth)]
     elif form == _PANELS.value:
-        steps = [(0, 1, j, describe(record.PANEL.value * j, 128, record.EIGHT_ROWS.value, False)) for j in range(depth)]
+        steps = [
+            (0, 1, j, descriptor(record.PANEL.value * j, 128, record.EIGHT_ROWS.value, False)) for j in range(depth)
+        ]
     elif form == _LOWER.value:
         panels = [(half, j) for j in range(depth - 1, -1, -1) for half in range(j // 2 + 1)]
-        steps = [(2 * i, 2, j, describe(1024 * (max(j, 2 * j - 2) + i), 128, 256, False)) for i, j in panels]
+        steps = [(2 * i, 2, j, descriptor(1024 * (max(j, 2 * j - 2) + i), 128, 256, False)) for i, j in panels]
     else:
         panels = [(half, j) for j in range(depth) for half in (1, 0) if j < 2 * half + 2]
         steps = [
-            (2 * i, 2, j, describe(record.panel(form, i, j), 128, record.EIGHT_ROWS.value, False)) for i, j in panels
+            (2 * i, 2, j, descriptor(record.panel(form, i, j), 128, record.EIGHT_ROWS.value, False)) for i, j in panels
         ]
 
     kind, left = "bf16" if dtype == gl.bfloat16 else "f16", 8 * width * (1 + accumulate)
     address = left if form == _GRAM.value else left + 4 * depth
     lines = [f"{{ .reg .b64 base, b; cvt.u64.u32 base, ${address}; wgmma.fence.sync.aligned;"]
-    for i, strips, j, descriptor in steps:
+    for i, strips, j, rest in steps:
         upright = form in (_UPRIGHT.value, _LOWER.value)
         a, transpose = ("b", "0, 0") if form == _GRAM.value else (registers(left + 4 * j, 4), int(upright))
         lines += [
-            f"add.s64 b, base, {descriptor};",
+            f"add.s64 b, base, {rest};",
             f"wgmma.mma_async.sync.aligned.m64n{16 * strips}k16.f32.{kind}.{kind} {registers(8 * i, 8 * strips)}, "
             f"{a}, b, {int(accumulate or j != steps[0][2])}, 1, 1, {transpose};",
         ]
@@ -125,4 +132,4 @@ def gram(b: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
 def finish(x: gl.tensor, unfinished: gl.constexpr) -> gl.tensor:
     """Wait for all groups but the latest `unfinished`, and keep every use of x after that."""
     ptx.do("wgmma.wait_group.sync.aligned $1;", ",n", (unfinished,))
-    return gl.inline_asm_elementwise("// $0", "=f,0", [x], gl.float32, False, 1)
+    return ptx.settled(x)

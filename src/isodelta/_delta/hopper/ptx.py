@@ -54,6 +54,18 @@ def opaque_add(a: gl.tensor, b: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def settled(x: gl.tensor) -> gl.tensor:
+    """LLVM computes these floats before this point, so that their sources die, and uses them only after it."""
+    return gl.inline_asm_elementwise("// $0", "=f,0", [x], gl.float32, False, 1)
+
+
+@gluon.jit
+def anew(x: gl.tensor) -> gl.tensor:
+    """An integer. Addresses and masks that follow from it are not computed earlier, when they would hold registers."""
+    return gl.inline_asm_elementwise("mov.u32 $0, $1;", "=r,r", [gl.to_tensor(x)], gl.int32, False, 1)
+
+
+@gluon.jit
 def thread_here() -> gl.tensor:
     """The thread's index, read in place, so that nothing computed from it is hoisted out of a loop."""
     return gl.inline_asm_elementwise("mov.u32 $0, %tid.x;", "=r", [], gl.int32, False, 1)
@@ -93,6 +105,12 @@ def across_lanes(operation: gl.constexpr, x: gl.tensor) -> gl.tensor:
 def from_lower_lane(x: gl.tensor, distance: gl.constexpr) -> gl.tensor:
     """Zero where there is no such lane."""
     text: gl.constexpr = "{ .reg .pred p; shfl.sync.up.b32 $0|p, $1, $2, 0, -1; @!p mov.b32 $0, 0; }"
+    return gl.inline_asm_elementwise(text, "=f,f,r", [x, distance], gl.float32, False, 1)
+
+
+@gluon.jit
+def from_upper_lane(x: gl.tensor, distance: gl.constexpr) -> gl.tensor:
+    text: gl.constexpr = "{ .reg .pred p; shfl.sync.down.b32 $0|p, $1, $2, 31, -1; @!p mov.b32 $0, 0; }"
     return gl.inline_asm_elementwise(text, "=f,f,r", [x, distance], gl.float32, False, 1)
 
 

@@ -15,7 +15,7 @@ from triton.experimental.gluon import language as gl
 from isodelta._delta.hopper import mma, prepare, ptx
 from isodelta._delta.hopper.backward import places, products
 from isodelta._delta.hopper.backward.places import CHUNK, CORNER, D_OUT, D_V, KEYS, QUERIES, SUMS, at
-from isodelta._delta.hopper.backward.products import HALF, here
+from isodelta._delta.hopper.backward.products import HALF
 from isodelta._delta.hopper.backward.stages import floored
 from isodelta._delta.hopper.fragments import (
     BLOCK,
@@ -31,6 +31,7 @@ from isodelta._delta.hopper.fragments import (
     store_vector,
     widen,
 )
+from isodelta._delta.hopper.ptx import settled
 
 
 @gluon.jit
@@ -109,7 +110,7 @@ def _last(tile: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def _add_scaled(x: gl.tensor, dots: gl.tensor, factor: gl.tensor, gradient: gl.tensor) -> gl.tuple:
-    dots, gradient = here(dots * factor), here(gl.fma(x, factor[:, None], gradient))
+    dots, gradient = settled(dots * factor), settled(gl.fma(x, factor[:, None], gradient))
     ptx.pin()
     return gradient, dots
 
@@ -122,7 +123,7 @@ def write_state(d_k: gl.tensor, tile: gl.tensor, turn: gl.tensor, NORMALIZE: gl.
     x = products.through_state(_operand(places.WRITTEN + tile * MATRIX), _operand(places.D_STATE))
     ptx.pin()
     log_beta = ptx.log2(beta)
-    exponent, log_write = here(total - log_beta), here(last - total + later + log_beta)
+    exponent, log_write = settled(total - log_beta), settled(last - total + later + log_beta)
     places.wait(places.HAS_K, turn)
     x = mma.finish(x, 0)
     dots, log_k = _dots(x, 1, tile, NORMALIZE)
@@ -182,7 +183,7 @@ def _sums(a: gl.tensor, b: gl.tensor) -> gl.tuple:
     a_top, a_bottom = _two_rows(a)
     b_top, b_bottom = _two_rows(b)
     columns = _fold_lanes(_fold_lanes(_fold_lanes(gl.fma(a_top, b_top, a_bottom * b_bottom), 16), 8), 4)
-    return here(gl.sum(rows, 1)), here(columns)
+    return settled(gl.sum(rows, 1)), settled(columns)
 
 
 @gluon.jit
@@ -210,10 +211,10 @@ def _block(side: gl.tensor, i: gl.constexpr, j: gl.constexpr, factor: gl.tensor)
         columns = _last(0) - columns
     x = products.between_tiles(_operand(place + i * MATRIX), _operand(places.WRITTEN + j * MATRIX))
     ptx.pin()
-    weight = here(gl.exp2(exponent[:, None] - columns) if i == j else gl.exp2(exponent)[:, None] * gl.exp2(columns))
+    weight = settled(gl.exp2(exponent[:, None] - columns) if i == j else gl.exp2(exponent)[:, None] * gl.exp2(columns))
     x = mma.finish(x, 0)
     own = _diagonal(x) if i == j else exponent
-    x = here(x * weight)
+    x = settled(x * weight)
     overlaps = products.between_tiles(_operand(side * CHUNK + i * MATRIX), _operand(KEYS + j * MATRIX))
     ptx.pin()
     passing = x
@@ -230,7 +231,7 @@ def _block(side: gl.tensor, i: gl.constexpr, j: gl.constexpr, factor: gl.tensor)
     rows = _own_rows(place + (i * MATRIX if i == j else CORNER))
     for n in gl.static_range(4):
         store_block(_strip_at(rows, n), strips[n], False)
-    sums = _sums(here(passing), mma.finish(overlaps, 0))
+    sums = _sums(settled(passing), mma.finish(overlaps, 0))
     ptx.pin()
     return sums + (own,)
 

@@ -88,12 +88,6 @@ def _value_tile(tile: Tile, work: Work, member: gl.tensor) -> Tile:
 
 
 @gluon.jit
-def _anew(own: gl.tensor) -> gl.tensor:
-    """Or LLVM would hoist every address that follows from the warpgroup's number, and they would spill."""
-    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [own], gl.int32, False, 1)
-
-
-@gluon.jit
 def _run_arithmetic(work: Work, own: gl.tensor, scale: gl.tensor, NORMALIZE: gl.constexpr) -> None:
     for turn in range(_count_chunks(work)):
         d_q, d_k = gl.zeros([64, 128], gl.float32, BLOCK), gl.zeros([64, 128], gl.float32, BLOCK)
@@ -101,19 +95,19 @@ def _run_arithmetic(work: Work, own: gl.tensor, scale: gl.tensor, NORMALIZE: gl.
             places.wait(HAS_GATES, step)
             places.wait(HAS_STATES, step)
             places.wait(places.HAS_U, step)
-            d_k, to_state = chunk.write_state(d_k, _anew(own), turn, NORMALIZE)
+            d_k, to_state = chunk.write_state(d_k, ptx.anew(own), turn, NORMALIZE)
             places.wait(places.HAS_D_OUT, step)
-            d_q, by_queries = chunk.read_state(d_q, 0, _anew(own), scale, turn, NORMALIZE)
+            d_q, by_queries = chunk.read_state(d_q, 0, ptx.anew(own), scale, turn, NORMALIZE)
             places.wait(places.HAS_D_V, step)
-            d_k, by_keys = chunk.read_state(d_k, 1, _anew(own), -1.0, turn, NORMALIZE)
+            d_k, by_keys = chunk.read_state(d_k, 1, ptx.anew(own), -1.0, turn, NORMALIZE)
             places.arrive(STATES_FREE)
             ptx.do("bar.sync 4, 256;")
-            chunk.make_blocks(_anew(own), scale, to_state, by_queries + by_keys)
+            chunk.make_blocks(ptx.anew(own), scale, to_state, by_queries + by_keys)
             places.arrive(BLOCKS_MADE)
             places.wait(BLOCKS_MADE, step)
-            d_q, d_k = chunk.apply_blocks(d_q, d_k, _anew(own))
+            d_q, d_k = chunk.apply_blocks(d_q, d_k, ptx.anew(own))
             places.arrive(BLOCKS_FREE)
-        last = _anew(own)
+        last = ptx.anew(own)
         keys, queries = chunk.load_tile(1, last), chunk.load_tile(0, last)
         places.arrive(places.K_FREE)
         places.wait(BLOCKS_FREE, (turn + 1) * work.group - 1)
@@ -228,12 +222,6 @@ _PAIR_PRODUCTS = gl.constexpr(
 
 
 @gluon.jit
-def _from_upper_lane(x: gl.tensor, distance: gl.constexpr) -> gl.tensor:
-    text: gl.constexpr = "{ .reg .pred p; shfl.sync.down.b32 $0|p, $1, $2, 31, -1; @!p mov.b32 $0, 0; }"
-    return gl.inline_asm_elementwise(text, "=f,f,r", [x, distance], gl.float32, False, 1)
-
-
-@gluon.jit
 def _collect(token: gl.tensor) -> gl.tuple:
     """What the token sends to later ones less what it gets from earlier ones; what it gets from the state; dV . U."""
     sums = at(places.D_OUT + places.SUMS) + 4 * token
@@ -262,7 +250,7 @@ def _finish_gates(turn: gl.tensor, item: Chunk, work: Work, gates: Gates, result
         total = g
         for level in gl.static_range(5):
             net += ptx.from_lower_lane(net, 1 << level)
-            later += _from_upper_lane(later, 1 << level)
+            later += ptx.from_upper_lane(later, 1 << level)
             through += ptx.from_lower_lane(through, 1 << level)
             total += ptx.from_lower_lane(total, 1 << level)
         totals = at(places.TOTALS) + 64 * (step & 1)

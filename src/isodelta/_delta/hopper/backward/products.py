@@ -5,6 +5,7 @@ from triton.experimental.gluon import language as gl
 
 from isodelta._delta.hopper import mma, ptx
 from isodelta._delta.hopper.fragments import BLOCK, MATRIX, cut, glue, own_block, store_block
+from isodelta._delta.hopper.mma import descriptor, registers
 
 HALF = gl.constexpr(2 * MATRIX)  # bytes from a chunk's first 64 channels to its others
 
@@ -17,22 +18,12 @@ TRIANGLE = gl.constexpr(10 * 512)  # bytes in the 16 x 16 blocks of one
 
 
 @gluon.constexpr_function
-def _descriptor(offset: int, leading: int, eight_rows: int, swizzled: bool) -> int:
-    return swizzled << 62 | eight_rows >> 4 << 32 | leading >> 4 << 16 | offset >> 4
-
-
-@gluon.constexpr_function
-def _registers(start: int, count: int) -> str:
-    return "{" + ", ".join(f"${start + i}" for i in range(count)) + "}"
-
-
-@gluon.constexpr_function
 def _shared_group(a_form: int, b_form: int, depth: int, width: int, accumulate: bool) -> str:
     def step(form: int, j: int) -> int:
         return (
-            _descriptor(j // 4 * HALF.value + j % 4 * 32, 0, 1024, True),
-            _descriptor(2048 * j, HALF.value, 1024, True),
-            _descriptor(4096 * j, 128, 256, False),
+            descriptor(j // 4 * HALF.value + j % 4 * 32, 0, 1024, True),
+            descriptor(2048 * j, HALF.value, 1024, True),
+            descriptor(4096 * j, 128, 256, False),
         )[form]
 
     def describe(name: str, address: int, rest: int) -> str:
@@ -45,7 +36,7 @@ def _shared_group(a_form: int, b_form: int, depth: int, width: int, accumulate: 
         lines += [
             describe("a", first, step(a_form, j)),
             describe("b", first + 8, step(b_form, j)),
-            f"wgmma.mma_async.sync.aligned.m64n{16 * width}k16.f32.bf16.bf16 {_registers(0, 8 * width)}, a, b, "
+            f"wgmma.mma_async.sync.aligned.m64n{16 * width}k16.f32.bf16.bf16 {registers(0, 8 * width)}, a, b, "
             f"{int(accumulate or j > 0)}, 1, 1, {int(a_form > 0)}, {int(b_form > 0)};",
         ]
     return "\n".join([*lines, "wgmma.commit_group.sync.aligned; }"])
@@ -122,9 +113,9 @@ def _triangles_group() -> str:
     for n in range(2):
         for first, strips, i, j in steps:
             lines += [
-                f"add.s64 b, base, {_descriptor(TRIANGLE.value * n + 256 * i * (i + 1) + 512 * j, 128, 256, False)};",
-                f"wgmma.mma_async.sync.aligned.m64n{16 * strips}k16.f32.bf16.bf16 {_registers(8 * first, 8 * strips)}, "
-                f"{_registers(48 + 16 * n + 4 * i, 4)}, b, {int(first in begun)}, 1, 1, 0;",
+                f"add.s64 b, base, {descriptor(TRIANGLE.value * n + 256 * i * (i + 1) + 512 * j, 128, 256, False)};",
+                f"wgmma.mma_async.sync.aligned.m64n{16 * strips}k16.f32.bf16.bf16 {registers(8 * first, 8 * strips)}, "
+                f"{registers(48 + 16 * n + 4 * i, 4)}, b, {int(first in begun)}, 1, 1, 0;",
             ]
             begun.add(first)
     return "\n".join([*lines, "wgmma.commit_group.sync.aligned; }"])
@@ -145,10 +136,4 @@ def with_triangles(a: gl.tensor, b: gl.tensor, triangles: gl.tensor) -> gl.tuple
 @gluon.jit
 def finish_triangles(strips: gl.tuple) -> gl.tensor:
     first, second, third, fourth = cut(mma.finish(glue(strips[:4]), 0))
-    return glue((first + here(strips[4]), second, third + here(strips[5]), fourth))
-
-
-@gluon.jit
-def here(x: gl.tensor) -> gl.tensor:
-    """LLVM computes x before this point and uses it after. Else it keeps all that x comes from in registers."""
-    return gl.inline_asm_elementwise("// $0", "=f,0", [x], gl.float32, False, 1)
+    return glue((first + ptx.settled(strips[4]), second, third + ptx.settled(strips[5]), fourth))
