@@ -140,7 +140,7 @@ def apply(*arguments: Any, **options: Any) -> tuple[Tensor, Tensor | None]:
 def launch(call: Arguments) -> tuple[Tensor, Tensor]:
     if not library.needs_dispatch(*call[:9]):
         return ops.forward(*call)
-    return (ops.forward_op if library.needs_dispatch(*call[:9], autograd=False) else ops.Eager.apply)(*call)
+    return (ops.forward_op if library.needs_dispatch(*call[:9], autograd=False) else ops.forward_eagerly)(*call)
 
 
 def check(

@@ -188,24 +188,29 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) 
     ctx.set_materialize_grads(False)
 
 
-@torch.autograd.function.once_differentiable
-def _differentiate(ctx: Any, d_out: Tensor | None, d_final: Tensor | None) -> tuple[Tensor | None, ...]:
-    tensors = ctx.saved_tensors
+def _gradients(ctx: Any, d_out: Tensor | None, d_final: Tensor | None) -> tuple[Tensor | None, ...]:
+    tensors, needed = ctx.saved_tensors, ctx.needs_input_grad  # a default may be left out of the latter
     d_out = torch.zeros_like(tensors[2]) if d_out is None else d_out
     d_final = d_final if ctx.keep_state else None
     function = backward_op if library.needs_dispatch(*tensors, d_out, d_final) else backward
     grads = function(*tensors, *ctx.options, d_out, d_final, ctx.segment)
-    grads = [*grads[:5], None, *grads[5:], *[None] * (len(ctx.needs_input_grad) - 9)]  # a default may be left out
-    return tuple(x if needed else None for x, needed in zip(grads, ctx.needs_input_grad, strict=True))
+    wanted = [x if need else None for x, need in zip((*grads[:5], None, *grads[5:]), needed, strict=False)]
+    return *wanted, *[None] * (len(needed) - 9)
+
+
+_gradients_once = torch.autograd.function.once_differentiable(_gradients)
+
+
+def _differentiate(ctx: Any, *d_results: Tensor | None) -> tuple[Tensor | None, ...]:
+    """Only a backward that builds a graph has to pay for the guard against second derivatives."""
+    return (_gradients_once if torch.is_grad_enabled() else _gradients)(ctx, *d_results)
 
 
 torch.library.register_autograd("isodelta::gated_delta_rule", _differentiate, setup_context=_remember)
 _planned_forward = plans.planned(forward)
 
 
-class Eager(torch.autograd.Function):
-    """The operator and its autograd without the dispatcher, whose round trips would double the host's work."""
-
+class _GatedDeltaRule(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor]:
         results = _planned_forward(*inputs)
@@ -213,3 +218,8 @@ class Eager(torch.autograd.Function):
         return results
 
     backward = staticmethod(_differentiate)
+
+
+# The operator and its autograd for plain eager calls. The dispatcher's round trips would double the host's work, and
+# `Function.apply` adds only what functorch needs, which goes through the operator.
+forward_eagerly = super(torch.autograd.Function, _GatedDeltaRule).apply
