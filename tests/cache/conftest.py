@@ -7,8 +7,7 @@ import pytest
 import torch
 from cache.streams import Model
 from delta.conftest import INTERPRETED, checking, interpreted  # noqa: F401
-
-from isodelta._conv import ops as conv_ops
+from rowtools import interpreted as interpreted_within_bounds  # noqa: F401
 
 SIZES = {
     "bf16_128x128": (torch.bfloat16, 128, 128),
@@ -50,9 +49,3 @@ def gpu_model(request, monkeypatch):
     """For what only the GPU paths do, with the checks of values off."""
     monkeypatch.delenv("ISODELTA_CHECK", raising=False)
     return Model(torch.device("cpu" if INTERPRETED else "cuda:0"), *SIZES[request.param])
-
-
-@pytest.fixture(autouse=INTERPRETED)
-def interpreted_convolution(monkeypatch):
-    kernels = conv_ops.path(True)
-    monkeypatch.setattr(conv_ops, "path", lambda _: kernels)

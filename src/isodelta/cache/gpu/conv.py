@@ -65,6 +65,8 @@ def convolve_slots(
     own = piece * PLAN.block + tl.arange(0, PLAN.block)
     skipped = tl.where(own < 2 * K, (heads + head - 1) * K, 2 * K * (heads - 1) + head * (OWN - 2 * K))
     channel, inside = own + tl.where(own < K, head * K, skipped), own < OWN
+    RUN: tl.constexpr = min(K & -K, OWN & -OWN, PLAN.block)  # channels that are sure to stay neighbours
+    channel = tl.max_contiguous(tl.multiple_of(channel, RUN), RUN)
     sequence, batch, start, length, first, fault = stages.find(tile, cu_seqlens, cu_stride, sequences, tokens, PLAN)
 
     # The request.
