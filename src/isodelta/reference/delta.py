@@ -25,7 +25,11 @@ def gated_delta_rule(
 ) -> tuple[Tensor, Tensor | None]:
     """`isodelta.gated_delta_rule`, with the same arguments, computed and returned in float64."""
     options = {"scale": scale, "normalize_qk": normalize_qk, "gates": gates, "cu_seqlens": cu_seqlens}
-    states = {"initial_state": initial_state, "output_final_state": output_final_state, "state_v_first": state_v_first}
+    states: dict[str, Any] = {
+        "initial_state": initial_state,
+        "output_final_state": output_final_state,
+        "state_v_first": state_v_first,
+    }
     return kimi_delta_attention(q, k, v, g[..., None], beta, **options, **states)
 
 

@@ -189,9 +189,9 @@ def load_rows(at: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def _transposed_strip(at: gl.tensor, j: gl.constexpr) -> gl.tensor:
+def transposed_at(at: gl.tensor, block: gl.tensor, strip: gl.tensor) -> gl.tensor:
     lane = ptx.lane()
-    return at + (128 * (lane & 7) + 64 * (lane & 16) + 16 * (2 * own_block() + (lane >> 3 & 1) ^ lane & 7)) + 2048 * j
+    return at + (128 * (lane & 7) + 64 * (lane & 16) + 16 * (2 * strip + (lane >> 3 & 1) ^ lane & 7)) + 2048 * block
 
 
 @gluon.jit
@@ -199,7 +199,7 @@ def load_transposed(at: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
     like = gl.zeros([64, 16], dtype, BLOCK)
     strips: gl.tuple = ()
     for j in gl.static_range(4):
-        strips += (load_block(_transposed_strip(at, j), like, True),)
+        strips += (load_block(transposed_at(at, j, own_block()), like, True),)
     return glue(strips)
 
 
@@ -207,7 +207,7 @@ def load_transposed(at: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
 def store_transposed(at: gl.tensor, x: gl.tensor) -> None:
     strips = cut(x)
     for j in gl.static_range(4):
-        store_block(_transposed_strip(at, j), strips[j], True)
+        store_block(transposed_at(at, j, own_block()), strips[j], True)
 
 
 @gluon.jit

@@ -47,11 +47,12 @@ def backward(call: Call, grads: Grads, tuned: Tuned | None = None, rewinding: bo
     matrices, scales = forward.make_scratch(call, batch * length)
     extras = torch.empty_like(scales)
     parts = grads[:2] if heads == v_heads else [q.new_empty(batch, length, v_heads, key_dim) for _ in range(2)]
-    rows, decayed, by_channel, group = (q, k, v, d_out), None, (None, None), v_heads // heads
+    rows, decayed, group = (q, k, v, d_out), None, v_heads // heads
     if call.per_channel:  # The sweeps are done with these rows before any gradient is written.
         writers = grads.g.view(-1).view(q.dtype)[: g.numel()].view(g.shape)
-        decayed = forward.Decayed(*parts, writers, forward.make_decays(call, tile_table))
-        rows, by_channel = (*parts, v, d_out), decayed[2:]
+        decayed = forward.Decayed(parts[0], parts[1], writers, forward.make_decays(call, tile_table))
+        rows = (parts[0], parts[1], v, d_out)
+    by_channel = (None, None) if decayed is None else decayed[2:]
     results, kernel = (matrices, scales, extras), None if tuned is None else tuned.prepare
     forward.run_prepare(call, q, k, g, dt_bias, results, decayed, tile_table, 0, batch * length, kernel)
 
@@ -89,12 +90,12 @@ def backward(call: Call, grads: Grads, tuned: Tuned | None = None, rewinding: bo
             normalize = 0
 
     if normalize or heads != v_heads:
-        count, width = batch * length * heads, triton.next_power_of_2(key_dim)
+        width = triton.next_power_of_2(key_dim)
         per_block = min(64, 2048 // width)
         for x, part, d_x in zip((q, k), parts, grads[:2], strict=True):
             _finish(
-                (triton.cdiv(count, per_block), 1, 1),
-                *(x, part, d_x, *forward.row_strides(x), count, length, heads, group, normalize),
+                (batch * triton.cdiv(length, per_block) * heads, 1, 1),
+                *(x, part, d_x, *forward.row_strides(x), length, heads, group, normalize),
                 *(key_dim, width, per_block),
             )
     if call.cu_seqlens is not None:

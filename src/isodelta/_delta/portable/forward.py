@@ -41,10 +41,11 @@ def forward(call: Call, short: bool = False) -> None:
     matrices, scales = make_scratch(call, size)
     carry = scales.new_empty(2 * v_heads * key_dim * value_dim) if windows > 1 else scales
 
-    rows, decayed, by_channel = (q, k, v, out), None, (None, None)
+    rows, decayed = (q, k, v, out), None
     if decays is not None:
-        decayed = Decayed(*(q.new_empty(1, size + TILE, v_heads, key_dim) for _ in range(3)), decays)
-        rows, by_channel = (*decayed[:2], v, out), decayed[2:]
+        queries, readers, writers = (q.new_empty(1, size + TILE, v_heads, key_dim) for _ in range(3))
+        rows, decayed = (queries, readers, v, out), Decayed(queries, readers, writers, decays)
+    by_channel = (None, None) if decayed is None else decayed[2:]
 
     strides = [stride for x in rows for stride in row_strides(x)]
     pools = (call.initial, call.final, call.checkpoints)

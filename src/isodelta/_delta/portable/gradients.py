@@ -163,7 +163,7 @@ def gradients(
     tl.store(d_beta + place + token * v_heads, (d_strength + k_reads) * k_kept, token < tokens)
 
 
-@triton.jit(do_not_specialize=range(3, 11))
+@triton.jit(do_not_specialize=range(3, 10))
 def finish(
     x: tl.tensor,
     parts: tl.tensor,
@@ -171,7 +171,6 @@ def finish(
     x_row: tl.int64,
     x_token: tl.int64,
     x_head: tl.int64,
-    rows: tl.int64,
     length: tl.int64,
     heads: tl.int32,
     group: tl.int32,
@@ -181,15 +180,15 @@ def finish(
     ROWS: tl.constexpr,
 ) -> None:
     """Sums the gradient of q or k over a key head's value heads, in order, and takes it through the normalisation."""
-    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    key = tl.arange(0, WIDTH)[None, :]
-    mask = (row < rows) & (key < K)
+    head, step, steps = tl.program_id(0) % heads, tl.program_id(0) // heads, tl.cdiv(length, ROWS).to(tl.int32)
+    batch, token = step // steps, (step % steps).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    row, key = (batch * length + token) * heads + head, tl.arange(0, WIDTH)[None, :]
+    mask = (token < length) & (key < K)
     total = tl.zeros([ROWS, WIDTH], tl.float32)
     for member in range(group):
         total += tl.load(parts + (row * group + member) * K + key, mask, 0.0)
     if normalize != 0:
-        token = row // heads
-        at = tiles.first_row(x, (x_row, x_token, x_head), token // length, token % length, row % heads, K)
+        at = tiles.first_row(x, (x_row, x_token, x_head), batch, token, head, K)
         raw = tl.load(at + key, mask, 0.0).to(tl.float32)
         total -= raw * (tl.sum(raw * total, 1) / (tl.sum(raw * raw, 1) + EPSILON))[:, None]
     tl.store(d_x + row * K + key, total.to(d_x.dtype.element_ty), mask)

@@ -94,9 +94,9 @@ def to_parameters(
     parts: tl.tensor, d_a_log: tl.tensor, d_dt_bias: tl.tensor | None, count: tl.int32, channels: tl.int32
 ) -> None:
     head, columns, part = tl.program_id(0), tl.num_programs(0) * channels, tl.arange(0, PARTS)[:, None]
-    by_rate = tl.zeros([8], tl.float32)
-    for first in range(0, channels, 8):
-        channel = first + tl.arange(0, 8)
+    by_rate = tl.zeros([32], tl.float32)
+    for first in range(0, channels, 32):
+        channel = first + tl.arange(0, 32)
         at, mask = parts + 2 * part * columns + head * channels + channel, (part < count) & (channel < channels)
         by_rate += tl.sum(tl.load(at, mask, 0.0), 0)
         if d_dt_bias is not None:

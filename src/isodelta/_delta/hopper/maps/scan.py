@@ -66,7 +66,7 @@ def _hand_on(state: gl.tensor, to: gl.tensor) -> None:
     at = ptx.read("global_smem") + (2 * to + (ptx.read("%tid.x") >> 7 & 1)) * MATRIX
     for j in gl.static_range(3):
         term = narrow(state, gl.bfloat16)
-        store_block(fragments._transposed_strip(at, j), term, True)
+        store_block(fragments.transposed_at(at, j, fragments.own_block()), term, True)
         state -= widen(term)
     ptx.fence_copy_engine()
     ptx.do("bar.arrive $1, 512;", ",r", (to,))

@@ -106,7 +106,7 @@ def output(s: gl.tuple, r: gl.tuple, strip: gl.tensor) -> gl.tuple:
 def store_output(out: PerToken, base: gl.tensor, strip: gl.tensor, o: gl.tuple) -> None:
     """By way of V's place, where each warp overwrites only what it has read itself."""
     for half in gl.static_range(2):
-        address = fragments._transposed_strip(shared(VALUES) + half * MATRIX, strip)
+        address = fragments.transposed_at(shared(VALUES) + half * MATRIX, strip, fragments.own_block())
         store_block(address, narrow(o[half], out.pointer.dtype.element_ty), True)
     ptx.sync_warp()
     job, thread = recall(), ptx.thread_here()

@@ -22,6 +22,7 @@ from isodelta._delta.hopper.fragments import (
     store_block,
     strip_at,
     times_transposed,
+    transposed_at,
     widen,
 )
 from isodelta._delta.portable.kda.levels import BLOCK_LEVELS, GAIN, parted, span
@@ -39,15 +40,9 @@ class Places(NamedTuple):
 
 
 @gluon.jit
-def _turned_at(at: gl.tensor, block: gl.tensor, strip: gl.tensor) -> gl.tensor:
-    lane = ptx.lane()
-    return at + (128 * (lane & 7) + 64 * (lane & 16) + 16 * (2 * strip + (lane >> 3 & 1) ^ lane & 7)) + 2048 * block
-
-
-@gluon.jit
 def _turned(at: gl.tensor, block: gl.tensor, strip: gl.tensor) -> gl.tensor:
     """The transpose of a matrix's block."""
-    return load_block(_turned_at(at, block, strip), gl.zeros([64, 16], BF16, BLOCK), True)
+    return load_block(transposed_at(at, block, strip), gl.zeros([64, 16], BF16, BLOCK), True)
 
 
 @gluon.jit
@@ -177,6 +172,6 @@ def within_block(places: Places, g: gl.tensor, totals: gl.tuple, b: gl.tensor, l
         d_g = _to_gates(lane, gl.fma(mixed, d_mixed, keys * d_keys), d_g, span, level)
         d_q = gl.where(late, gl.fma(d_mixed, weight, d_q), d_q)
         d_k = gl.fma(gl.where(late, d_keys, d_keys + d_mixed), weight, d_k)
-    store_block(_turned_at(places.q, b, own_block()), narrow(d_q, BF16), True)
-    store_block(_turned_at(places.k, b, own_block()), narrow(d_k, BF16), True)
+    store_block(transposed_at(places.q, b, own_block()), narrow(d_q, BF16), True)
+    store_block(transposed_at(places.k, b, own_block()), narrow(d_k, BF16), True)
     return d_g
