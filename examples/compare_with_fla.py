@@ -34,6 +34,20 @@ def fla_forward(layer: isodelta.nn.GatedDeltaNet, per_channel: bool, x: Tensor) 
     return F.linear(o.flatten(2), layer.out_proj.weight)
 
 
+def plot(losses: dict[str, Tensor], title: str, path: Path) -> None:
+    figure = Figure(figsize=(7, 4.5), layout="constrained")
+    curves, gap = figure.subplots(2, sharex=True, height_ratios=(3, 1))
+    for (name, loss), width in zip(losses.items(), (2.5, 0.8), strict=True):
+        curves.plot(loss, label=name, linewidth=width)
+        print(f"{name}: {loss[-50:].mean():.4f} bits a byte over the last {len(loss[-50:])} steps")
+    curves.set(ylabel="training loss, bits a byte", title=title)
+    curves.legend()
+    gap.plot(losses["isodelta"] - losses["FLA"], color="black", linewidth=0.8)
+    gap.set(xlabel="step", ylabel="difference")
+    figure.savefig(path, dpi=110)
+    print(f"Saved {path}")
+
+
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_options(parser)
@@ -53,18 +67,7 @@ def main(argv: list[str] | None = None) -> None:
     for block in models["FLA"].blocks:
         block.mixer.forward = functools.partial(fla_forward, block.mixer, args.per_channel)
     losses = {name: torch.stack(list(train(model, args))).cpu() for name, model in models.items()}
-
-    figure = Figure(figsize=(7, 4.5), layout="constrained")
-    curves, gap = figure.subplots(2, sharex=True, height_ratios=(3, 1))
-    for (name, loss), width in zip(losses.items(), (2.5, 0.8), strict=True):
-        curves.plot(loss, label=name, linewidth=width)
-        print(f"{name}: {loss[-50:].mean():.4f} bits a byte over the last {len(loss[-50:])} steps")
-    curves.set(ylabel="training loss, bits a byte", title=torch.cuda.get_device_name(args.device))
-    curves.legend()
-    gap.plot(losses["isodelta"] - losses["FLA"], color="black", linewidth=0.8)
-    gap.set(xlabel="step", ylabel="difference")
-    figure.savefig(args.plot, dpi=110)
-    print(f"Saved {args.plot}")
+    plot(losses, torch.cuda.get_device_name(args.device), args.plot)
 
 
 if __name__ == "__main__":

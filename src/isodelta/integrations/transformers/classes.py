@@ -46,7 +46,7 @@ def check(name: str, module: Module) -> None:
 
 
 def extend(module: Any, mixin: type) -> None:
-    _assign(module, _subclass(mixin, type(module)))
+    _assign(module, _subclass(mixin, module.__class__))
 
 
 def restore(module: Module) -> None:
