@@ -6,6 +6,7 @@ Under TRITON_INTERPRET=1 those tests run the Triton kernels on CPU tensors.
 import contextlib
 import importlib
 import importlib.util
+import inspect
 import os
 import subprocess
 import sys
@@ -190,3 +191,11 @@ def assert_at_home_in_pytorch(function, inputs, cotangents):
     with torch.inference_mode():
         outputs = function(*inputs)
     assert_same_bits(outputs[0] if isinstance(outputs, tuple) else outputs, expected[0])
+
+
+def use_torch_kernels(model):
+    """If FLA is installed, transformers 5.17 calls it even on a CPU."""
+    modeling = sys.modules[type(model).__module__]
+    for name, function in list(vars(modeling).items()):
+        if name.endswith(("_gated_delta_rule", "_kimi_delta_attention")):
+            setattr(modeling, name, inspect.unwrap(function))

@@ -1,10 +1,8 @@
 """transformers' own classes, small and random."""
 
-import inspect
-import sys
-
 import pytest
 import torch
+from rowtools import use_torch_kernels
 
 transformers = pytest.importorskip("transformers")
 
@@ -48,15 +46,8 @@ def build(family="qwen3_5_text", layers="lf", device="cpu", dtype=torch.float32,
             parameter.data.uniform_(-4, 0)  # long memories, so that a leak between sequences shows
         elif "norm" in name:
             parameter.data += 0.2 * torch.randn_like(parameter)
-    _use_torch_kernels(sys.modules[type(model).__module__])
+    use_torch_kernels(model)
     return model.to(device, dtype).eval()
-
-
-def _use_torch_kernels(modeling):
-    """If FLA is installed, transformers 5.17 calls it even on a CPU."""
-    for name, function in list(vars(modeling).items()):
-        if name.endswith(("_gated_delta_rule", "_kimi_delta_attention")):
-            setattr(modeling, name, inspect.unwrap(function))
 
 
 def first_layer(model):

@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 from compare import assert_same_bits, relative_error
-from rowtools import assert_all_same, with_gradients
+from rowtools import assert_all_same, use_torch_kernels, with_gradients
 
 import isodelta
 from isodelta._norm import cpu
@@ -130,6 +130,7 @@ def build(name):
     for parameter in model.parameters():
         if parameter.ndim == 1:
             parameter.data += 0.3 * torch.randn_like(parameter)
+    use_torch_kernels(model)
     return model
 
 
