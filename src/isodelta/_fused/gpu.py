@@ -95,5 +95,5 @@ def backward(
         (lanes, 1, 1), *inputs, *(constant.contiguous() for constant in (*tables, weight)), dx, shares,
         count, group, *x.shape[1:5], float(channels), eps, q_scale, plan, turning, **plan.options,
     )  # fmt: skip
-    norm.add_shares(shares, dweight, plan)
+    norm.add_shares(shares, dweight)
     return dx, dweight

@@ -90,10 +90,10 @@ def backward(
         **plan.options,
     )  # fmt: skip
     if shares is not None and dweight is not None:
-        add_shares(shares, dweight, plan)
+        add_shares(shares, dweight)
 
 
-def add_shares(shares: Tensor, dweight: Tensor, plan: Plan) -> None:
+def add_shares(shares: Tensor, dweight: Tensor) -> None:
     lanes, width = shares.shape
-    columns = 32 if plan.blocks == 1 else 512  # wide rows leave few shares
+    columns = 32 if width <= 16384 else 512  # wide rows leave few shares
     kernels.add_shares((triton.cdiv(width, columns), 1, 1), shares, dweight, lanes, width, 4096 // columns, columns)

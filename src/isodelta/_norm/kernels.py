@@ -270,7 +270,8 @@ def add_shares(
     """Both tensors are fresh, so the width alone decides the layout, and with it the order inside `tl.sum`."""
     column = tl.program_id(0).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for first in range(0, lanes, ROWS):
+    # There are few programs, so each keeps several tiles in flight. With narrow loads that costs more than it gains.
+    for first in tl.range(0, lanes, ROWS, num_stages=1 if WIDTH % 4 else 4):
         lane = first + tl.arange(0, ROWS)[:, None]
         total += tl.load(shares + lane.to(tl.int64) * WIDTH + column, (lane < lanes) & (column < WIDTH), other=0.0)
     tl.store(dweight + column, tl.sum(total, 0), column < WIDTH)

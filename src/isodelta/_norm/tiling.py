@@ -80,7 +80,8 @@ def forward(
     kind: str, family: str, zero_centered: bool, width: int, unit: int, dense: bool, dtype: torch.dtype,
     weight_dtype: torch.dtype, device: torch.device,
 ) -> Plan:  # fmt: skip
-    block, narrow = _block(width, 32768), unit < 4
+    narrow = unit < 4
+    block = _block(width, 24576 if narrow else 32768)
     tile, dense = max(block, 2048), dense and narrow
     if block < width:
         warps = 8
@@ -90,7 +91,7 @@ def forward(
     else:
         warps = min(max(tile // 1024, 4), 16)
     recent = launch.from_hopper_on(device)
-    starved = block >= width and (narrow or block > 16384)  # too few bytes in flight, without a prefetch
+    starved = block >= width and (narrow or block >= 16384)  # too few bytes in flight, without a prefetch
     plan = Plan(
         kind, family, zero_centered, width, unit, 16 // dtype.itemsize, tile // block, block, warps, dense,
         realign=narrow and block > 1024,
