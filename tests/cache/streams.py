@@ -30,15 +30,16 @@ class Model:
         return torch.randn(*shape, dtype=self.dtype, device=self.device)
 
     def tokens(self, length):
-        return self.randn(length, self.channels + self.gates.dt_bias.numel() + 8)
+        return self.randn(length, -(-(self.channels + self.gates.dt_bias.numel() + V_HEADS) // 8) * 8)
 
     def indices(self, values, dtype=torch.int32):
         return torch.tensor(values, dtype=dtype, device=self.device)
 
     def split(self, x):
-        """Views of [B, T, width], as from a fused projection."""
+        """Views of [B, T, width], as from a fused projection whose rows are aligned."""
         keys, decays = HEADS * self.key_dim, self.gates.dt_bias.numel()
-        q, k, v, g, beta, _ = x.split([keys, keys, V_HEADS * self.value_dim, decays, V_HEADS, 8 - V_HEADS], 2)
+        widths = [keys, keys, V_HEADS * self.value_dim, decays, V_HEADS]
+        q, k, v, g, beta = x[..., : sum(widths)].split(widths, 2)
         q, k, v = q.unflatten(2, (HEADS, -1)), k.unflatten(2, (HEADS, -1)), v.unflatten(2, (V_HEADS, -1))
         return q, k, v, g.unflatten(2, self.decays), beta
 
