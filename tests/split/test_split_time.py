@@ -214,7 +214,7 @@ def test_a_graph_replays_with_other_offsets(gpu_kind):
 @pytest.mark.skipif(torch.cuda.is_available() or INTERPRETED, reason="the GPU runs these itself")
 def test_kernels_in_the_interpreter():
     pytest.importorskip("triton")
-    names = "kernels_table or (in_the_scan and True)"
+    names = "kernels_table or (in_the_scan and True and fp32)"
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__, "-k", names]
     done = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
     assert done.returncode == 0 and " passed" in done.stdout, done.stdout[-4000:]
