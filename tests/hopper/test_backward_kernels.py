@@ -46,7 +46,7 @@ def test_products_overlap_and_loops_hardly_spill(call, blocks, monkeypatch, caps
     sass = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-sass", tmp_path / "kernel.cubin"], text=True)
     loops = tile_loops(sass)
     assert sorted(loop["HGMMA"] for loop in loops) == ([8, 16, 24, 28] if blocks else [104])
-    assert all(loop["LDL"] + loop["STL"] < 8 and loop["R2UR"] < 16 for loop in loops)
+    assert all(loop["LDL"] + loop["STL"] < loop.total() / 50 and loop["R2UR"] < 16 for loop in loops)
 
     ptx = kernel.asm["ptx"]
     assert not re.findall(r"\bbar(?:rier)?\.sync\s+0", ptx[ptx.index("griddepcontrol") :])

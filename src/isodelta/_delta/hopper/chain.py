@@ -46,7 +46,7 @@ def _per_channel(tile: gl.tuple_type) -> bool:
 
 
 @gluon.jit
-def _load_decay(tile: Inputs) -> gl.tensor:
+def load_decay(tile: Inputs) -> gl.tensor:
     """From a copy for each lane. ptxas would move a single value to a uniform register, and stall for it at once."""
     if not _per_channel(tile.type):
         return ptx.load_shared(ptx.opaque_add(tile.prepared + record.DECAY, 16 * (ptx.lane() & 3)))
@@ -55,12 +55,12 @@ def _load_decay(tile: Inputs) -> gl.tensor:
 
 
 @gluon.jit
-def _residual(sk: gl.tensor, k_scale: gl.tensor, v: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
+def residual(sk: gl.tensor, k_scale: gl.tensor, v: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
     return narrow(gl.fma(sk, k_scale, widen(v)), dtype)
 
 
 @gluon.jit
-def _decayed(state: gl.tensor, decay: gl.tensor) -> gl.tensor:
+def decayed(state: gl.tensor, decay: gl.tensor) -> gl.tensor:
     """Under one running product. The wait waits for nothing, but without it ptxas would add a full one."""
     return mma.finish(state, 1) * decay
 
@@ -69,12 +69,12 @@ def _decayed(state: gl.tensor, decay: gl.tensor) -> gl.tensor:
 def lean_step(state: gl.tensor, s: gl.tensor, tile: Inputs) -> gl.tensor:
     """One product at a time, in 176 registers. `s` is the state in 16 bits."""
     k, q, prepared = mma.locate(tile.keys), mma.locate(tile.queries), mma.locate(tile.prepared)
-    decay = _load_decay(tile)
+    decay = load_decay(tile)
     sk = mma.with_rows(s, k)
     ptx.pin()
     v, k_scale = load_transposed(tile.v, s.dtype), load_vector(tile.prepared + record.K_SCALE, 64)
-    state = _decayed(state, decay)
-    r = _residual(mma.finish(sk, 0), k_scale, v, s.dtype)
+    state = decayed(state, decay)
+    r = residual(mma.finish(sk, 0), k_scale, v, s.dtype)
     u = mma.finish(mma.with_triangle(r, prepared, UPDATE, None), 0)
     state = mma.finish(mma.with_columns(narrow(u, s.dtype), k, state), 0)
     sq = mma.with_rows(s, q)
@@ -88,7 +88,7 @@ def lean_step(state: gl.tensor, s: gl.tensor, tile: Inputs) -> gl.tensor:
 @gluon.jit
 def load_ahead(tile: Inputs, dtype: gl.constexpr) -> gl.tuple:
     """What `start_fast_step` needs in registers. The previous step's last product hides these loads."""
-    return load_transposed(tile.v, dtype), _load_decay(tile), load_vector(tile.prepared + record.K_SCALE, 64)
+    return load_transposed(tile.v, dtype), load_decay(tile), load_vector(tile.prepared + record.K_SCALE, 64)
 
 
 @gluon.jit
@@ -103,11 +103,11 @@ def start_fast_step(state: gl.tensor, ahead: gl.tuple, tile: Inputs, dtype: gl.c
     s = narrow(state, dtype)
     sk = mma.with_rows(s, k)
     ptx.pin()
-    state = _decayed(state, decay)
+    state = decayed(state, decay)
     ptx.pin()
     sq = mma.with_rows(s, q)
     ptx.pin()
-    r = _residual(mma.finish(sk, 1), k_scale, v, dtype)
+    r = residual(mma.finish(sk, 1), k_scale, v, dtype)
     q_scale = load_vector(tile.prepared + record.Q_SCALE, 64)
     u = mma.with_triangle(r, prepared, UPDATE, None)
     ptx.pin()

@@ -73,18 +73,18 @@ def tensor_map(name: gl.constexpr, kernel: gl.constexpr = _FORWARD) -> gl.tensor
 
 
 @gluon.jit
-def _place(tile: Tile, head: gl.tensor, half: gl.tensor) -> gl.tuple:
-    """Coordinates in a map from `forward._tile_map`, which make the copy engine stop after the tile's rows."""
+def coordinates(tile: Tile, head: gl.tensor, half: gl.tensor) -> gl.tuple:
+    """Coordinates in a map from `forward.tile_map`, which make the copy engine stop after the tile's rows."""
     return gl.to_tensor(64 * half), 64 - tile.rows, tile.start + tile.rows, head, gl.to_tensor(tile.batch_row)
 
 
 @gluon.jit
-def _pointer(x: PerToken, batch_row: gl.tensor, token: gl.tensor, head: gl.tensor) -> gl.tensor:
+def pointer_to(x: PerToken, batch_row: gl.tensor, token: gl.tensor, head: gl.tensor) -> gl.tensor:
     return x.pointer + batch_row * x.batch_stride + token * x.token_stride + head * x.head_stride
 
 
 @gluon.jit
-def _load_wide(
+def load_wide(
     ring: gl.constexpr,
     t: gl.tensor,
     tile: Tile,
@@ -95,7 +95,7 @@ def _load_wide(
 ) -> None:
     at, keyed = buffers.at(ring, t, BLOCKS), buffers.barrier(KEYED, t, BLOCKS)
     for half in gl.static_range(2):
-        ptx.load_box(at + half * MATRIX, tensor_map(ring, KERNEL), _place(tile, head, half), keyed, to)
+        ptx.load_box(at + half * MATRIX, tensor_map(ring, KERNEL), coordinates(tile, head, half), keyed, to)
 
 
 @gluon.jit
@@ -107,23 +107,23 @@ def _load_keys(
     ptx.expect(buffers.barrier(KEYED, t, BLOCKS), gl.where(with_q, 4 * MATRIX, 2 * MATRIX))
     if (BLOCKS == 1) | (not chains(BLOCKS)):
         if with_q:
-            _load_wide(QUERIES, t, tile, head, 0, BLOCKS, KERNEL)
-        _load_wide(KEYS, t, tile, head, 0, BLOCKS, KERNEL)
+            load_wide(QUERIES, t, tile, head, 0, BLOCKS, KERNEL)
+        load_wide(KEYS, t, tile, head, 0, BLOCKS, KERNEL)
     elif gl.program_id(0) == 0:  # one chaining block loads K for both, the other Q
-        _load_wide(KEYS, t, tile, head, 0b11, BLOCKS, KERNEL)
+        load_wide(KEYS, t, tile, head, 0b11, BLOCKS, KERNEL)
     elif with_q:
-        _load_wide(QUERIES, t, tile, head, 0b11, BLOCKS, KERNEL)
+        load_wide(QUERIES, t, tile, head, 0b11, BLOCKS, KERNEL)
 
 
 @gluon.jit
-def _load_gates(gates: Gates, tile: Tile, row: gl.tensor) -> gl.tuple:
+def load_gates(gates: Gates, tile: Tile, row: gl.tensor) -> gl.tuple:
     live = row < tile.rows
-    g = gl.load(_pointer(gates.g, tile.batch_row, tile.start + row, tile.head), live)
-    return live, g, gl.load(_pointer(gates.beta, tile.batch_row, tile.start + row, tile.head), live)
+    g = gl.load(pointer_to(gates.g, tile.batch_row, tile.start + row, tile.head), live)
+    return live, g, gl.load(pointer_to(gates.beta, tile.batch_row, tile.start + row, tile.head), live)
 
 
 @gluon.jit
-def _apply_gates(gates: Gates, loaded: gl.tuple, a_log: gl.tensor | None, dt_bias: gl.tensor | None) -> gl.tuple:
+def apply_gates(gates: Gates, loaded: gl.tuple, a_log: gl.tensor | None, dt_bias: gl.tensor | None) -> gl.tuple:
     """A row past the sequence's end neither decays nor writes."""
     live, g, beta = loaded
     g = log_decay(g, a_log, dt_bias, gates.lower_bound, gates.linear)
@@ -142,11 +142,11 @@ def feed_keys(
 ) -> None:
     key_head = tile.head // group
     if _prepares(t, BLOCKS):
-        even, odd = _load_gates(gates, tile, 2 * ptx.lane()), _load_gates(gates, tile, 2 * ptx.lane() + 1)
+        even, odd = load_gates(gates, tile, 2 * ptx.lane()), load_gates(gates, tile, 2 * ptx.lane() + 1)
         a_log = None if gates.a_log is None else index(gates.a_log, tile.head)
         dt_bias = None if gates.dt_bias is None else index(gates.dt_bias, tile.head)
         _load_keys(t, tile, key_head, BLOCKS, KERNEL, with_q)  # its wait hides the loads above
-        even, odd = _apply_gates(gates, even, a_log, dt_bias), _apply_gates(gates, odd, a_log, dt_bias)
+        even, odd = apply_gates(gates, even, a_log, dt_bias), apply_gates(gates, odd, a_log, dt_bias)
         prepare.store_gates(buffers.at(GATES, t, BLOCKS), even, odd)
         ptx.arrive(buffers.barrier(KEYED, t, BLOCKS))
     elif chains(BLOCKS):
@@ -205,7 +205,7 @@ def feed_values(t: gl.tensor, tile: Tile, BLOCKS: gl.constexpr, source: gl.tenso
     buffers.wait(STORED, t - buffers.depth(VALUES, BLOCKS), BLOCKS)
     ptx.expect(ready, buffers.halves(BLOCKS) * MATRIX)
     for i in gl.static_range(buffers.halves(BLOCKS)):
-        place = _place(tile, tile.head, gl.program_id(0) + i)
+        place = coordinates(tile, tile.head, gl.program_id(0) + i)
         ptx.load_box(at + i * MATRIX, tensor_map(VALUES) if source is None else source, place, ready, 0)
 
 
@@ -219,7 +219,7 @@ def store_output(t: gl.tensor, tile: Tile, BLOCKS: gl.constexpr, target: gl.tens
     ptx.fence_copy_engine()
     ptx.sync_warp()
     for i in gl.static_range(buffers.halves(BLOCKS)):
-        place = _place(tile, tile.head, gl.program_id(0) + i)
+        place = coordinates(tile, tile.head, gl.program_id(0) + i)
         ptx.store_box(at + i * MATRIX, tensor_map(OUT) if target is None else target, place)
     ptx.await_stores()
     ptx.arrive(buffers.barrier(STORED, t, BLOCKS))
@@ -238,4 +238,4 @@ def fill_margins(stretch: Stretch, out: PerToken) -> None:
         token = gl.where(i < first, i, i - first + last)
         bits = gl.where((i >= first) & (stretch.sound < batch.sequences), 0x7FFF7FFF, 0)
         for head in range(batch.bundles * gl.num_programs(1)):
-            ptx.do("st.global.v2.b32 [$1], {$2, $2};", ",l,r", (_pointer(out, 0, token, head) + 4 * ptx.lane(), bits))
+            ptx.do("st.global.v2.b32 [$1], {$2, $2};", ",l,r", (pointer_to(out, 0, token, head) + 4 * ptx.lane(), bits))

@@ -17,7 +17,7 @@ from isodelta._delta.hopper.schedule import Batch, Indices, Slots
 from isodelta._delta.hopper.states import HANDOVER_FLOATS, Pool, States
 
 
-class _Form(NamedTuple):
+class Form(NamedTuple):
     """A tensor less its address."""
 
     pointer: Pointer
@@ -73,7 +73,7 @@ def describe(call: Call, tensors: tuple[Tensor | None, ...]) -> tuple[Any, ...]:
 
 
 @functools.cache
-def _program(variant: driver.Variant, device: int, per_channel: bool = False) -> driver.Program:
+def program_of(variant: driver.Variant, device: int, per_channel: bool = False) -> driver.Program:
     kinds = [buffers.KDA.value] if per_channel else shapes.PACE
     return driver.Program(variant, device, {abs(blocks): buffers.total_size(blocks) for blocks in kinds})
 
@@ -88,7 +88,7 @@ def _plan(device: int, *description: Any) -> tuple[driver.Launch, int] | None:
 
 
 def plan_for(base: Any, device: int) -> tuple[driver.Launch, int]:
-    program = _program(driver.Variant.of(gated_delta_forward, base), device, base.gates.channel_stride is not None)
+    program = program_of(driver.Variant.of(gated_delta_forward, base), device, base.gates.channel_stride is not None)
     batch, launches = base.batch, []
     sizes = batch.bundles, base.group, batch.tokens, batch.sequences
     chosen = shapes.candidates(program.resident_clusters, *sizes, batch.offsets is not None, batch.spans is not None)
@@ -108,7 +108,7 @@ def arguments(
     linear: bool,
 ) -> Any:
     """For one shape that always runs, with teams of one."""
-    named: list[Any] = [form and _Form(Pointer(i, form[0]), *form[1:]) for i, form in enumerate(forms)]
+    named: list[Any] = [form and Form(Pointer(i, form[0]), *form[1:]) for i, form in enumerate(forms)]
     k, q, v, out, g, beta, a_log, dt_bias, offsets = named[:9]
     initial, initial_slots, final, final_slots, saved, saved_rows, parts = named[9:]
     (rows, tokens, v_heads, _), heads = v.shape, k.shape[2]
@@ -117,10 +117,10 @@ def arguments(
     channel_stride = None if len(g.shape) == 3 else dt_bias.strides[1] if dt_bias else 0
     gates = Gates._make(
         (
-            _per_token(g),
-            _per_token(beta),
-            _indices(a_log),
-            _indices(dt_bias),
+            as_per_token(g),
+            as_per_token(beta),
+            as_indices(a_log),
+            as_indices(dt_bias),
             *numbers,
             Constant(linear),
             channel_stride,
@@ -128,23 +128,23 @@ def arguments(
     )
     handover = Pointer(len(forms), torch.float32)
     # A tensor without tokens has no address, and its map needs one.
-    maps = (_tile_map(x if tokens else x._replace(pointer=handover)) for x in (k, q, v, out))
-    slots = _slots(initial_slots, initial), _slots(final_slots, final)
+    maps = (tile_map(x if tokens else x._replace(pointer=handover)) for x in (k, q, v, out))
+    slots = as_slots(initial_slots, initial), as_slots(final_slots, final)
     states = States(
-        _pool(initial),
-        _pool(final),
-        _pool(saved),
-        _slots(saved_rows, saved),
+        as_pool(initial),
+        as_pool(final),
+        as_pool(saved),
+        as_slots(saved_rows, saved),
         None,
         handover,
         Constant(True),
     )
-    batch = Batch(sequences, tokens, v_heads, _indices(offsets), *slots, None, parts and Indices(parts.pointer, 1))
+    batch = Batch(sequences, tokens, v_heads, as_indices(offsets), *slots, None, parts and Indices(parts.pointer, 1))
     rest = Turn(0.0, 1.0, 0), v_heads // heads, float(scale), Constant(normalize)
-    return _Arguments._make((*maps, _per_token(out), gates, batch, states, *rest))
+    return _Arguments._make((*maps, as_per_token(out), gates, batch, states, *rest))
 
 
-def _tile_map(x: _Form, rows: int = 64) -> TensorMap:
+def tile_map(x: Form, rows: int = 64) -> TensorMap:
     """Describe x [B, T, heads, 128] so that the copy engine itself cuts a tile at its sequence's end.
 
     Two overlapping axes both step by one token: one has 64 entries, and the other names the row after the tile's
@@ -158,19 +158,19 @@ def _tile_map(x: _Form, rows: int = 64) -> TensorMap:
     return TensorMap(x.pointer.index, -rows * token_stride, (128, rows, tokens + 1, heads, batch), strides)
 
 
-def _per_token(x: _Form) -> PerToken:
+def as_per_token(x: Form) -> PerToken:
     return PerToken(x.pointer, *x.strides[:3])
 
 
-def _indices(x: _Form | None) -> Indices | None:
+def as_indices(x: Form | None) -> Indices | None:
     return None if x is None else Indices(x.pointer, x.strides[0])
 
 
-def _slots(x: _Form | None, pool: _Form | None) -> Slots | None:
+def as_slots(x: Form | None, pool: Form | None) -> Slots | None:
     return None if x is None or pool is None else Slots(Indices(x.pointer, x.strides[0]), pool.shape[0])
 
 
-def _pool(x: _Form | None) -> Pool | None:
+def as_pool(x: Form | None) -> Pool | None:
     if x is None:
         return None
     slot, head, key, value = x.strides

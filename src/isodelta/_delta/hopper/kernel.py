@@ -50,7 +50,7 @@ def _registers(blocks: int) -> tuple[int, int, int]:
 
 
 @gluon.jit
-def _inputs(t: gl.tensor, half: gl.tensor, BLOCKS: gl.constexpr) -> chain.Inputs:
+def tile_inputs(t: gl.tensor, half: gl.tensor, BLOCKS: gl.constexpr) -> chain.Inputs:
     v = buffers.at(VALUES, t, BLOCKS) + (half * MATRIX if buffers.halves(BLOCKS) == 2 else 0)
     keys, queries = buffers.at(KEYS, t, BLOCKS), buffers.at(QUERIES, t, BLOCKS)
     prepared = buffers.record_at(t, gl.program_id(0), BLOCKS)
@@ -62,7 +62,7 @@ def _inputs(t: gl.tensor, half: gl.tensor, BLOCKS: gl.constexpr) -> chain.Inputs
 
 @gluon.jit
 def _load_ahead(t: gl.tensor, half: gl.tensor, dtype: gl.constexpr, BLOCKS: gl.constexpr) -> gl.tuple:
-    tile = _inputs(t, half, BLOCKS)
+    tile = tile_inputs(t, half, BLOCKS)
     buffers.wait(READY, t, BLOCKS)
     return chain.load_ahead(tile, dtype)
 
@@ -85,7 +85,7 @@ def _run_tiles(
             ahead = _load_ahead(first, half, dtype, BLOCKS)
         for t in range(first, end):
             store_checkpoint(states, piece, half, piece.start + 64 * (t - first), state)
-            tile = _inputs(t, half, BLOCKS)
+            tile = tile_inputs(t, half, BLOCKS)
             if LEAN:
                 s = narrow(state, dtype)
                 buffers.wait(READY, t, BLOCKS)

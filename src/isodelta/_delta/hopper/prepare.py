@@ -51,7 +51,7 @@ def store_gates(gates: gl.tensor, even: gl.tuple, odd: gl.tuple) -> None:
 
 
 @gluon.jit
-def _four_squares(x: gl.tensor) -> gl.tensor:
+def four_squares(x: gl.tensor) -> gl.tensor:
     """The sum of the squares of four strips. In bf16 it is taken in pairs: the roundings average out over a row."""
     a, b, c, d = cut(x)
     if x.dtype == gl.bfloat16:
@@ -64,19 +64,19 @@ def _four_squares(x: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _diagonal(x: gl.tensor) -> gl.tensor:
+def own_diagonal(x: gl.tensor) -> gl.tensor:
     a, b, c, d = cut(x)
     block = own_block()
     return diagonal(gl.where(block < 2, gl.where(block == 0, a, b), gl.where(block == 2, c, d)))
 
 
 @gluon.jit
-def _log_inverse_norm(squares: gl.tensor, NORMALIZE: gl.constexpr) -> gl.tensor:
+def log_inverse_norm(squares: gl.tensor, NORMALIZE: gl.constexpr) -> gl.tensor:
     return -0.5 * ptx.log2(squares + (EPSILON if NORMALIZE else 1e-24))
 
 
 @gluon.jit
-def _key_power(log_k: gl.tensor, beta: gl.tensor) -> gl.tensor:
+def key_power(log_k: gl.tensor, beta: gl.tensor) -> gl.tensor:
     """fp16 cannot hold beta v / |k| for every key. Where it might not, the chain scales the key by a power of two."""
     log_beta = ptx.log2(beta)
     wanted = gl.floor(gl.minimum(gl.maximum(log_k + 0.5 * log_beta, -24.0), 10.0))
@@ -110,7 +110,7 @@ def score(
     kk, qk = mma.gram(k, dtype), mma.with_rows(queries, k)
     ptx.pin()
     left, right = halves(queries)
-    log_q = _log_inverse_norm(gl.sum(_four_squares(left) + _four_squares(right), 1), NORMALIZE)
+    log_q = log_inverse_norm(gl.sum(four_squares(left) + four_squares(right), 1), NORMALIZE)
     row = gl.arange(0, 64, ROWS)
     total, beta, last = (
         ptx.load_shared(gates + 8 * row),
@@ -118,7 +118,7 @@ def score(
         ptx.load_shared(gates + 8 * 63),
     )
     kk = mma.finish(kk, 1)
-    log_k = _log_inverse_norm(_diagonal(kk), NORMALIZE)
+    log_k = log_inverse_norm(own_diagonal(kk), NORMALIZE)
     store_vector(vectors + _EXPONENTS, total - log_k)
     if NORMALIZE:
         strength, columns, log_read = beta, beta, log_k
@@ -130,7 +130,7 @@ def score(
     store_columns(vectors, columns, scale)
     # One exponential serves both matrices, so the strength must be possible to divide out again.
     log_row = log_k + ptx.log2(strength + 1e-12)
-    power = _key_power(log_read, beta) if dtype == gl.float16 else 0.0
+    power = key_power(log_read, beta) if dtype == gl.float16 else 0.0
     update_rows = gl.exp2(last - total + log_k - power + dither(row, dtype))[:, None]
     scales = (-gl.exp2(total + log_read - power), q_scale, gl.exp2(last), power)
 

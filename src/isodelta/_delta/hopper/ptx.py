@@ -17,7 +17,7 @@ def do(text: gl.constexpr, constraints: gl.constexpr = None, operands: gl.tuple 
 
 
 @gluon.jit
-def _do_once(text: gl.constexpr, constraints: gl.constexpr, operands: gl.tuple) -> None:
+def do_once(text: gl.constexpr, constraints: gl.constexpr, operands: gl.tuple) -> None:
     """The same by one thread of the warp."""
     do("{ .reg .pred p; elect.sync _|p, -1; @p " + text + " }", constraints, operands)
 
@@ -143,7 +143,7 @@ def yield_registers(count: gl.constexpr) -> None:
 
 @gluon.jit
 def init_barrier(barrier: gl.tensor, arrivals: gl.constexpr) -> None:
-    _do_once("mbarrier.init.shared::cta.b64 [$1], $2;", ",r,r", (barrier, arrivals))
+    do_once("mbarrier.init.shared::cta.b64 [$1], $2;", ",r,r", (barrier, arrivals))
 
 
 @gluon.jit
@@ -155,13 +155,13 @@ def wait(barrier: gl.tensor, parity: gl.tensor) -> None:
 @gluon.jit
 def arrive(barrier: gl.tensor) -> None:
     sync_warp()
-    _do_once("mbarrier.arrive.shared::cta.b64 _, [$1];", ",r", (barrier,))
+    do_once("mbarrier.arrive.shared::cta.b64 _, [$1];", ",r", (barrier,))
 
 
 @gluon.jit
 def expect(barrier: gl.tensor, size: gl.constexpr) -> None:
     """Arrive, and make the barrier wait for copies of `size` bytes too."""
-    _do_once("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$1], $2;", ",r,r", (barrier, size))
+    do_once("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$1], $2;", ",r,r", (barrier, size))
 
 
 @gluon.jit
@@ -196,19 +196,19 @@ def load_box(
     copy: gl.constexpr = "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
     operands: gl.constexpr = " [$1], [$2, {$4, $5, $6, $7, $8}], [$3]"
     text: gl.constexpr = copy + ".multicast::cluster" + operands + ", $9;" if blocks else copy + operands + ";"
-    _do_once(text, ",r,l,r,r,r,r,r,r,n", (buffer, tensor_map, barrier) + place + (gl.to_tensor(blocks),))
+    do_once(text, ",r,l,r,r,r,r,r,r,n", (buffer, tensor_map, barrier) + place + (gl.to_tensor(blocks),))
 
 
 @gluon.jit
 def load_bytes(buffer: gl.tensor, source: gl.tensor, size: gl.constexpr, barrier: gl.tensor) -> None:
     text: gl.constexpr = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [$1], [$2], $3, [$4];"
-    _do_once(text, ",r,l,n,r", (buffer, source, size, barrier))
+    do_once(text, ",r,l,n,r", (buffer, source, size, barrier))
 
 
 @gluon.jit
 def store_box(buffer: gl.tensor, tensor_map: gl.tensor, place: gl.tuple) -> None:
     text: gl.constexpr = "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [$2, {$3, $4, $5, $6, $7}], [$1];"
-    _do_once(text, ",r,l,r,r,r,r,r", (buffer, tensor_map) + place)
+    do_once(text, ",r,l,r,r,r,r,r", (buffer, tensor_map) + place)
 
 
 @gluon.jit
@@ -221,7 +221,7 @@ def await_stores() -> None:
 def send(source: gl.tensor, target: gl.tensor, size: gl.constexpr, rank: gl.tensor, barrier: gl.tensor) -> None:
     """Copy bytes to another block, counting them on that block's barrier."""
     text: gl.constexpr = "cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [$1], [$2], $3, [$4];"
-    _do_once(text, ",r,r,r,r", (in_block(target, rank), source, size, in_block(barrier, rank)))
+    do_once(text, ",r,r,r,r", (in_block(target, rank), source, size, in_block(barrier, rank)))
 
 
 # Plain memory.

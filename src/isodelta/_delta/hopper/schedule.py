@@ -90,7 +90,7 @@ def count_used(batch: Batch) -> gl.tensor:
 
 
 @gluon.jit
-def _survey(batch: Batch) -> gl.tuple:
+def survey(batch: Batch) -> gl.tuple:
     """How many sequences come before the first bad offset, and a bound on a stream's length on the line."""
     if batch.offsets is None:
         return batch.sequences, ((batch.tokens + 63) >> 6) + PAD
@@ -142,7 +142,7 @@ def _locate(distance: gl.tensor, bundles: gl.tensor, size: gl.tensor, tiles: gl.
 @gluon.jit
 def measure_line(batch: Batch) -> gl.tuple:
     """The count of sound sequences, and the lengths of the longest stream and of one bundle's streams together."""
-    sound, longest = _survey(batch)
+    sound, longest = survey(batch)
     tiles = (offset(batch, sound, batch.sequences) >> 6) - (offset(batch, sound, 0) >> 6)
     return sound, longest, tiles + PAD * batch.sequences
 

@@ -88,7 +88,7 @@ def _dots(x: gl.tensor, side: gl.constexpr, tile: gl.tensor, MEASURE: gl.constex
     for j in gl.static_range(8):
         strip = widen(_load_strip(rows, j))
         dots, squares = _add_products(strip, strips[j], dots), _add_products(strip, strip, squares)
-    log_norm = prepare._log_inverse_norm(gl.sum(squares, 1), True) if MEASURE else gl.zeros([64], gl.float32, ROWS)
+    log_norm = prepare.log_inverse_norm(gl.sum(squares, 1), True) if MEASURE else gl.zeros([64], gl.float32, ROWS)
     return gl.sum(dots, 1), log_norm
 
 
@@ -225,7 +225,7 @@ def _block(side: gl.tensor, i: gl.constexpr, j: gl.constexpr, factor: gl.tensor)
         beyond = (column & ~6) - (row & 8)
         passing = gl.where(below > beyond, x, 0.0)
         x = gl.where((beyond & 8 == 0) & (below + side * 64 == beyond), x, passing)  # B has a diagonal
-    sign = factor.to(gl.int32, bitcast=True) >> 31 & -0x7FFF8000
+    sign = factor.to(gl.int32, bitcast=True) >> 31 & -0x7FFF8000  # that of both halves of a register
     text: gl.constexpr = "xor.b32 $0, $1, $2;"
     strips = cut(gl.inline_asm_elementwise(text, "=r,r,r,r", [narrow(x, gl.bfloat16), sign], gl.bfloat16, True, 2))
     rows = _own_rows(place + (i * MATRIX if i == j else CORNER))

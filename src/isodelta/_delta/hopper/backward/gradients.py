@@ -138,7 +138,7 @@ def _load(name: gl.constexpr, tile: Tile) -> None:
 def _prefetch(name: gl.constexpr, tile: Tile) -> None:
     text: gl.constexpr = "cp.async.bulk.prefetch.tensor.5d.L2.global [$1, {$2, $3, $4, $5, $6}];"
     for half in gl.static_range(2):
-        ptx._do_once(text, ",l,r,r,r,r,r", (_map(name),) + _place(tile, half))
+        ptx.do_once(text, ",l,r,r,r,r,r", (_map(name),) + _place(tile, half))
 
 
 @gluon.jit
@@ -153,6 +153,7 @@ def _store_results(turn: gl.tensor, item: Chunk, work: Work) -> None:
 
 @gluon.jit
 def _feed(turn: gl.tensor, item: Chunk, work: Work, kept: Kept) -> None:
+    """In the order in which the buffers come free."""
     copy: gl.constexpr = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [$1], [$2], $3, [$4];"
     for member in range(work.group):
         step, tile = turn * work.group + member, _value_tile(item.tile, work, member)
@@ -160,8 +161,8 @@ def _feed(turn: gl.tensor, item: Chunk, work: Work, kept: Kept) -> None:
         arrived = places.barrier(HAS_STATES)
         places.wait(STATES_FREE, step - 1)
         ptx.expect(arrived, 2 * CHUNK)
-        ptx._do_once(copy, ",r,l,r,r", (at(places.D_STATE), kept.d_states + place, CHUNK, arrived))
-        ptx._do_once(copy, ",r,l,r,r", (at(places.STATE), kept.states + place, CHUNK, arrived))
+        ptx.do_once(copy, ",r,l,r,r", (at(places.D_STATE), kept.d_states + place, CHUNK, arrived))
+        ptx.do_once(copy, ",r,l,r,r", (at(places.STATE), kept.states + place, CHUNK, arrived))
         places.wait(BLOCKS_MADE, step - 1)
         _load(_U, tile)
         if member == 0:  # K's buffer comes free just before it is needed
@@ -182,7 +183,7 @@ def _feed(turn: gl.tensor, item: Chunk, work: Work, kept: Kept) -> None:
 def _gates_of(gates: Gates, tile: Tile, row: gl.tensor) -> gl.tuple:
     a_log = None if gates.a_log is None else index(gates.a_log, tile.head)
     dt_bias = None if gates.dt_bias is None else index(gates.dt_bias, tile.head)
-    return copies._apply_gates(gates, copies._load_gates(gates, tile, row), a_log, dt_bias)
+    return copies.apply_gates(gates, copies.load_gates(gates, tile, row), a_log, dt_bias)
 
 
 @gluon.jit
@@ -196,29 +197,25 @@ def _feed_gates(turn: gl.tensor, item: Chunk, work: Work, gates: Gates, own: gl.
         places.arrive(HAS_GATES)
 
 
-@gluon.jit
-def _states_product(token: gl.tensor) -> gl.tensor:
-    """This thread's share of the sum of S * dS."""
-    text: gl.constexpr = (
-        """{ .reg .b32 a<4>, b<4>, x, y, at, end; .reg .pred p;
-        mov.b32 $0, 0; mov.b32 at, $1; add.u32 end, at, $2;
-        again: .pragma "nounroll";
-        ld.shared.v4.b32 {a0, a1, a2, a3}, [at]; ld.shared.v4.b32 {b0, b1, b2, b3}, [at + $2];
-        """
-        + _PAIR_PRODUCTS
-        + """
-        add.u32 at, at, 2048; setp.lt.u32 p, at, end; @p bra again; }"""
-    )
-    return gl.inline_asm_elementwise(text, "=&f,r,n", [at(places.STATE) + 16 * token, CHUNK], gl.float32, False, 1)
-
-
-_PAIR_PRODUCTS = gl.constexpr(
-    "".join(
+@gluon.constexpr_function
+def _products_loop() -> str:
+    """It stays rolled, for a warp with few registers."""
+    pairs = "".join(
         f"""shl.b32 x, a{i}, 16; shl.b32 y, b{i}, 16; fma.rn.f32 $0, x, y, $0;
         and.b32 x, a{i}, 0xffff0000; and.b32 y, b{i}, 0xffff0000; fma.rn.f32 $0, x, y, $0;"""
         for i in range(4)
     )
-)
+    return f"""{{ .reg .b32 a<4>, b<4>, x, y, at, end; .reg .pred p; mov.b32 $0, 0; mov.b32 at, $1; add.u32 end, at, $2;
+        again: .pragma "nounroll";
+        ld.shared.v4.b32 {{a0, a1, a2, a3}}, [at]; ld.shared.v4.b32 {{b0, b1, b2, b3}}, [at + $2]; {pairs}
+        add.u32 at, at, 2048; setp.lt.u32 p, at, end; @p bra again; }}"""
+
+
+@gluon.jit
+def _states_product(token: gl.tensor) -> gl.tensor:
+    """This thread's share of the sum of S * dS."""
+    operands = at(places.STATE) + 16 * token, CHUNK
+    return gl.inline_asm_elementwise(_products_loop(), "=&f,r,n", operands, gl.float32, False, 1)
 
 
 @gluon.jit
@@ -272,7 +269,7 @@ def _finish_gates(turn: gl.tensor, item: Chunk, work: Work, gates: Gates, result
             row = (item.first + 128 * item.number + token).to(gl.int64) * (work.heads * work.group) + tile.head
             ptx.store_global(results.g + row, d_g, False)
             ptx.store_global(results.beta + row, own / floored(beta), False)
-            if beta < BETA_FLOOR:
+            if beta < BETA_FLOOR:  # the sweep raised it
                 for channel in range(0, 128, 8):
                     ptx.do("st.global.v4.b32 [$1], {0, 0, 0, 0};", ",l", (results.v + 128 * row + channel,))
 

@@ -14,12 +14,12 @@ from isodelta._delta.hopper.backward import places
 from isodelta._delta.hopper.backward.gradients import Results, gated_delta_gradients
 from isodelta._delta.hopper.backward.sweeps import Kept, gated_delta_sweeps
 from isodelta._delta.hopper.driver import Pointer
-from isodelta._delta.hopper.forward import _Form, _pool, _tile_map
+from isodelta._delta.hopper.forward import Form, as_pool, tile_map
 from isodelta._delta.hopper.kernel import Turn
 from isodelta._delta.hopper.states import HANDOVER_FLOATS
 
 _PACE = {1: (2.9, 2.95), 2: (1.43, 1.55), 4: (1.1, 1.1)}  # as in `shapes`
-BACK_SHARE = 0.55  # of the teams; the sweep back is the slower
+_BACK_SHARE = 0.55  # of the teams; the sweep back is the slower
 _Sweeps = collections.namedtuple("_Sweeps", gated_delta_sweeps.arg_names[:-1])  # type: ignore[misc]
 _Gradients = collections.namedtuple("_Gradients", gated_delta_gradients.arg_names)  # type: ignore[misc]
 
@@ -67,14 +67,13 @@ def _gradients_program(variant: driver.Variant, device: int) -> driver.Program:
 @functools.lru_cache(256)
 def _plan(device: int, both: bool, *description: Any) -> _Plan:
     sweeps, gradients = arguments(*description)
-    program = forward._program(driver.Variant.of(gated_delta_sweeps, sweeps), device)
+    program = forward.program_of(driver.Variant.of(gated_delta_sweeps, sweeps), device)
     batch, launches = sweeps.batch, []
     sizes = (1 + both) * batch.bundles, sweeps.group, batch.tokens, batch.sequences
-    for i, shape in enumerate(
-        shapes.candidates(program.resident_clusters, *sizes, batch.offsets is not None, False, _PACE)
-    ):
+    chosen = shapes.candidates(program.resident_clusters, *sizes, batch.offsets is not None, False, _PACE)
+    for i, shape in enumerate(chosen):
         bundles, teams = batch.bundles // shape.team_size, max(shape.teams, 2)
-        back = min(round(teams * BACK_SHARE), teams - 1, bundles * batch.sequences) if both else teams
+        back = min(round(teams * _BACK_SHARE), teams - 1, bundles * batch.sequences) if both else teams
         own = {"batch": batch._replace(bundles=bundles), "turn": Turn(shape.low, shape.high, i)}
         launches.append(((shape.blocks, shape.team_size, teams), sweeps._replace(forward_teams=teams - back, **own)))
     sweeping = driver.Launch(program, launches)
@@ -97,17 +96,17 @@ def _plan(device: int, both: bool, *description: Any) -> _Plan:
 def arguments(results: tuple[Any, ...], forms: tuple[Any, ...], *options: Any) -> tuple[Any, Any]:
     """Those of both kernels. The addresses are the forward's, then the results', and then the scratch's parts."""
     base = forward.arguments(forms, *options)
-    k, q, v, d_out = (_Form(Pointer(i, form[0]), *form[1:]) for i, form in enumerate(forms[:4]))
-    named = [form and _Form(Pointer(len(forms) + 1 + i, form[0]), *form[1:]) for i, form in enumerate(results)]
+    k, q, v, d_out = (Form(Pointer(i, form[0]), *form[1:]) for i, form in enumerate(forms[:4]))
+    named = [form and Form(Pointer(len(forms) + 1 + i, form[0]), *form[1:]) for i, form in enumerate(results)]
     d_q, d_k, d_v, *_, d_initial = named
     written, *saved = (Pointer(len(forms) + 1 + len(results) + i, torch.bfloat16) for i in range(3))
     u, kept = d_v._replace(pointer=written), Kept(*saved, v.shape[2])
     states = base.states._replace(final=None)
-    d_states = base.states._replace(initial=base.states.final, final=_pool(d_initial))
+    d_states = base.states._replace(initial=base.states.final, final=as_pool(d_initial))
 
-    def maps(rows: int, *tensors: _Form) -> list[driver.TensorMap]:
+    def maps(rows: int, *tensors: Form) -> list[driver.TensorMap]:
         """A tensor without tokens has no address, and its map needs one."""
-        return [_tile_map(x if v.shape[1] else x._replace(pointer=written), rows) for x in tensors]
+        return [tile_map(x if v.shape[1] else x._replace(pointer=written), rows) for x in tensors]
 
     last = base.group, base.scale, base.NORMALIZE
     sweeps = *maps(64, k, q, v, u, d_out, d_v), base.gates, base.batch, states, d_states, kept, base.turn, 0

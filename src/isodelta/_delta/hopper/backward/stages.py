@@ -50,7 +50,7 @@ def _load_gates(gates: gl.tensor) -> gl.tuple:
 def _measure_keys(kk: gl.tensor, gates: gl.tuple, NORMALIZE: gl.constexpr) -> gl.tuple:
     """log2(1 / |k|), the length of the key that the rule sees, and k_scale, write and decay."""
     total, beta, last = gates
-    log_k = prepare._log_inverse_norm(prepare._diagonal(kk), NORMALIZE)
+    log_k = prepare.log_inverse_norm(prepare.own_diagonal(kk), NORMALIZE)
     log_read, length = (log_k, 1.0) if NORMALIZE else (0.0, gl.exp2(-log_k))
     write, power = beta * gl.exp2(last - total + log_read), 0.0  # only fp16 rescales its keys
     return log_k, length, (-gl.exp2(total + log_read), write, gl.exp2(last), power)
@@ -98,7 +98,7 @@ def score_back(
     kk, qk = mma.gram(k, gl.bfloat16), mma.with_rows(queries, k)
     ptx.pin()
     left, right = halves(queries)
-    log_q = prepare._log_inverse_norm(gl.sum(prepare._four_squares(left) + prepare._four_squares(right), 1), NORMALIZE)
+    log_q = prepare.log_inverse_norm(gl.sum(prepare.four_squares(left) + prepare.four_squares(right), 1), NORMALIZE)
     gates = _load_gates(gates_at)
     total, beta, _ = gates
     kk = mma.finish(kk, 1)
@@ -134,7 +134,7 @@ def _weigh(x: gl.tensor, tile: chain.Inputs, scales: gl.constexpr) -> gl.tensor:
 @gluon.jit
 def load_ahead(tile: chain.Inputs, BACK: gl.constexpr) -> gl.tuple:
     if BACK:
-        d_out, decay = load_transposed(tile.v, gl.bfloat16), chain._load_decay(tile)
+        d_out, decay = load_transposed(tile.v, gl.bfloat16), chain.load_decay(tile)
         return d_out, decay, load_vector(tile.prepared + _WRITE_BACK, 64), _weigh(widen(d_out), tile, record.Q_SCALE)
     else:
         return chain.load_ahead(tile, gl.bfloat16)
@@ -144,8 +144,8 @@ def load_ahead(tile: chain.Inputs, BACK: gl.constexpr) -> gl.tuple:
 def _start_writing(state: gl.tensor, sk: gl.tensor, ahead: gl.tuple, tile: chain.Inputs) -> gl.tensor:
     v, decay, k_scale = ahead
     k, prepared = mma.locate(tile.keys), mma.locate(tile.prepared)
-    state = chain._decayed(state, decay)
-    r = chain._residual(mma.finish(sk, 0), k_scale, v, v.dtype)
+    state = chain.decayed(state, decay)
+    r = chain.residual(mma.finish(sk, 0), k_scale, v, v.dtype)
     write = load_vector(tile.prepared + record.Q_SCALE, 64)
     u = mma.with_triangle(r, prepared, record.READOUT, mma.with_triangle(r, prepared, record.UPDATE, None))
     u = mma.finish(u, 0)
@@ -175,11 +175,11 @@ def start_fast_forward(
 @gluon.jit
 def start_lean_back(state: gl.tensor, s: gl.tensor, tile: chain.Inputs) -> gl.tensor:
     k, q, prepared = mma.locate(tile.keys), mma.locate(tile.queries), mma.locate(tile.prepared)
-    decay = chain._load_decay(tile)
+    decay = chain.load_decay(tile)
     sk = mma.with_rows(s, k)
     ptx.pin()
     write = load_vector(tile.prepared + _WRITE_BACK, 64)
-    state = chain._decayed(state, decay)
+    state = chain.decayed(state, decay)
     d_out = load_transposed(tile.v, s.dtype)
     d_v = products.with_triangles(narrow(mma.finish(sk, 0) * write, s.dtype), d_out, prepared)
     ptx.pin()
@@ -199,7 +199,7 @@ def start_fast_back(state: gl.tensor, s: gl.tensor, tile: chain.Inputs, ahead: g
     d_out, decay, write, weighed = ahead
     sk = mma.with_rows(s, k)
     ptx.pin()
-    state = mma.with_columns(weighed, q, chain._decayed(state, decay))
+    state = mma.with_columns(weighed, q, chain.decayed(state, decay))
     ptx.pin()
     products.store_state(*keep, s)
     w = narrow(mma.finish(sk, 1) * write, s.dtype)

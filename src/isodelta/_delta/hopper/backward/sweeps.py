@@ -89,7 +89,7 @@ def _each_tile(stretch: Stretch, back: gl.tensor, visit: gl.constexpr, arguments
 
 @gluon.jit
 def _load_ahead(t: gl.tensor, half: gl.tensor, BACK: gl.constexpr, BLOCKS: gl.constexpr) -> gl.tuple:
-    tile = kernel._inputs(t, half, BLOCKS)
+    tile = kernel.tile_inputs(t, half, BLOCKS)
     buffers.wait(READY, t, BLOCKS)
     return stages.load_ahead(tile, BACK)
 
@@ -120,7 +120,7 @@ def _run_chain(
                     keep = kept.d_states + place, ((number & 1 == 1) | (number == final)) & both
                 else:
                     keep = kept.states + place, number & 1 == 0
-                s, tile = narrow(state, gl.bfloat16), kernel._inputs(t, half, BLOCKS)
+                s, tile = narrow(state, gl.bfloat16), kernel.tile_inputs(t, half, BLOCKS)
                 if BLOCKS == 1:
                     if keep[1]:
                         products.store_state(*keep, s)

@@ -38,17 +38,17 @@ def feed_keys(t: gl.tensor, tile: Tile, group: gl.tensor, gates: Gates) -> None:
     """K, Q and beta. The gates are too large for shared memory, so they only come as far as L2."""
     if ptx.remainder(t, _BLOCKS) == gl.program_id(0) - 1:
         u = t // _BLOCKS
-        first = copies._pointer(gates.g, tile.batch_row, tile.start, tile.head)
+        first = copies.pointer_to(gates.g, tile.batch_row, tile.start, tile.head)
         for row in range(ptx.lane(), tile.rows, 32):
             ptx.prefetch(first + row * gates.g.token_stride, 16 * first.dtype.element_ty.primitive_bitwidth)
         buffers.wait(RECEIVED, u - _DEPTH, KDA)
         ptx.expect(buffers.barrier(KEYED, u, KDA), 4 * MATRIX)
-        copies._load_wide(KEYS, u, tile, tile.head // group, 0, KDA)
-        copies._load_wide(QUERIES, u, tile, tile.head // group, 0, KDA)
+        copies.load_wide(KEYS, u, tile, tile.head // group, 0, KDA)
+        copies.load_wide(QUERIES, u, tile, tile.head // group, 0, KDA)
         vectors = buffers.vectors_at(ptx.remainder(u, _DEPTH), KDA)
         for i in gl.static_range(2):
             row = 32 * i + ptx.lane()
-            beta = gl.load(copies._pointer(gates.beta, tile.batch_row, tile.start + row, tile.head), row < tile.rows)
+            beta = gl.load(copies.pointer_to(gates.beta, tile.batch_row, tile.start + row, tile.head), row < tile.rows)
             beta = gl.where(row < tile.rows, strength(beta, gates.beta_scale), 0.0)
             ptx.store_shared(vectors + prepare.STRENGTHS + 4 * row, beta)
         notes = vectors + _FIRST_GATE, first.to(gl.int64), tile.rows, tile.head

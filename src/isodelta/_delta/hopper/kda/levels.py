@@ -63,7 +63,8 @@ def _doubled(spans: Spans, level: gl.constexpr, neighbour: gl.tensor) -> Spans:
 def _add_products(left: gl.tensor, right: gl.tensor, sums: gl.tuple, nearest: gl.constexpr) -> gl.tuple:
     """sums[i] takes this warp's rows of `left` times those of `right` in block own ^ (nearest + i)."""
     for j in gl.static_range(4):
-        rows, added = load_strip(left, own_block(), j, gl.float16), ()
+        rows = load_strip(left, own_block(), j, gl.float16)
+        added: gl.tuple = ()
         for i in gl.static_range(len(sums)):
             others = load_strip(right, own_block() ^ nearest + i, j, gl.float16, True)
             added += (times_transposed(rows, others, sums[i]),)

@@ -90,7 +90,7 @@ def measure(places: Places, scale: gl.tensor, dtype: gl.constexpr, NORMALIZE: gl
     """All that follows from the rows' lengths. Returns P's diagonal, as a block, and the solve's row scales."""
     row, at, vectors = gl.arange(0, 64, ROWS), places.record, places.vectors
     kk, qq, qk = _own_products(places.keys, places.queries, dtype)
-    log_k, log_q = prepare._log_inverse_norm(kk, NORMALIZE), prepare._log_inverse_norm(qq, NORMALIZE)
+    log_k, log_q = prepare.log_inverse_norm(kk, NORMALIZE), prepare.log_inverse_norm(qq, NORMALIZE)
     k_power, k_rest = _split(log_k)
     q_power, q_rest = _split(log_q)
     beta = ptx.load_shared(vectors + STRENGTHS + 4 * row)
@@ -101,7 +101,7 @@ def measure(places: Places, scale: gl.tensor, dtype: gl.constexpr, NORMALIZE: gl
         readout_rows = q_length[:, None]
     columns, log_rows = beta * k_length, dither(row, dtype)
     if dtype == gl.float16:
-        write_power = prepare._key_power(0.0, columns)
+        write_power = prepare.key_power(0.0, columns)
         ptx.store_shared(vectors + _WRITE_POWERS + 4 * row, gl.exp2(write_power))
         log_rows -= write_power
 

@@ -46,7 +46,7 @@ def span(spans: Spans, number: gl.tensor) -> gl.tuple:
 @gluon.jit
 def load_tile(at: gl.tensor, tensor_map: gl.tensor, tile: Tile, head: gl.tensor, barrier: gl.tensor) -> None:
     for half in gl.static_range(2):
-        ptx.load_box(at + half * MATRIX, tensor_map, copies._place(tile, head, half), barrier, 0)
+        ptx.load_box(at + half * MATRIX, tensor_map, copies.coordinates(tile, head, half), barrier, 0)
 
 
 @gluon.jit
@@ -137,16 +137,16 @@ def gated_delta_records(
         while item < items:
             if warp < bundle:
                 own = Tile(0, head + warp, start, rows, False)
-                even = copies._load_gates(gates, own, 2 * ptx.lane())
-                odd = copies._load_gates(gates, own, 2 * ptx.lane() + 1)
+                even = copies.load_gates(gates, own, 2 * ptx.lane())
+                odd = copies.load_gates(gates, own, 2 * ptx.lane() + 1)
                 a_log = None if gates.a_log is None else index(gates.a_log, own.head)
                 dt_bias = None if gates.dt_bias is None else index(gates.dt_bias, own.head)
-                even = copies._apply_gates(gates, even, a_log, dt_bias)
-                odd = copies._apply_gates(gates, odd, a_log, dt_bias)
+                even = copies.apply_gates(gates, even, a_log, dt_bias)
+                odd = copies.apply_gates(gates, odd, a_log, dt_bias)
                 prepare.store_gates(shared + _GATES + 512 * warp, even, odd)
             ptx.wait(shared + _BARRIER, parity)
             kk = mma.finish(mma.gram(mma.locate(shared + _KEYS), dtype), 0)
-            log_k = prepare._log_inverse_norm(prepare._diagonal(kk), NORMALIZE)
+            log_k = prepare.log_inverse_norm(prepare.own_diagonal(kk), NORMALIZE)
             store_vector(shared + _NORMS, gl.exp2(log_k))
             ptx.sync_warpgroup()
 

@@ -96,9 +96,9 @@ def variant_of(step: Any) -> driver.Variant:
 def arguments(geometry: Geometry, drafts: int, forms: tuple[Any, ...], *options: Any) -> tuple[Any, Any]:
     """Those of the step kernel and of the forward."""
     plain = forward.arguments(forms[:-5], *options)
-    named: list[Any] = [form and forward._Form(Pointer(i, form[0]), *form[1:]) for i, form in enumerate(forms)]
-    (k, q, v, out), (cells, *lists) = map(forward._per_token, named[:4]), named[-5:]
-    slots, each, positions, targets = map(forward._indices, lists)
+    named: list[Any] = [form and forward.Form(Pointer(i, form[0]), *form[1:]) for i, form in enumerate(forms)]
+    (k, q, v, out), (cells, *lists) = map(forward.as_per_token, named[:4]), named[-5:]
+    slots, each, positions, targets = map(forward.as_indices, lists)
     place = Pointer(cells.pointer.index, geometry.dtype), *cells.strides[:2], cells.shape[0]
     sizes = (getattr(geometry, name) for name in Storage._fields[5:])
     storage = Storage._make((*place, geometry.stamp + plain.NORMALIZE.value, *sizes))

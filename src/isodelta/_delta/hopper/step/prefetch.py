@@ -26,7 +26,7 @@ class Lookahead(NamedTuple):
 @gluon.jit
 def to_l2(address: gl.tensor, size: gl.tensor) -> None:
     if size > 0:
-        ptx._do_once("cp.async.bulk.prefetch.L2.global [$1], $2;", ",l,r", (address, size))
+        ptx.do_once("cp.async.bulk.prefetch.L2.global [$1], $2;", ",l,r", (address, size))
 
 
 @gluon.jit

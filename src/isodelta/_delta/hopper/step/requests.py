@@ -103,7 +103,7 @@ def _store_cursor(address: gl.tensor, cursor: gl.tuple) -> None:
 def _fill(out: PerToken, batch_row: gl.tensor, first: gl.tensor, last: gl.tensor, nan: gl.tensor) -> None:
     """This head's outputs for some tokens, with NaN or with zeros."""
     for token in range(first + (ptx.lane() >> 4), last, 2):
-        address = copies._pointer(out, batch_row, token, gl.program_id(0)) + 8 * (ptx.lane() & 15)
+        address = copies.pointer_to(out, batch_row, token, gl.program_id(0)) + 8 * (ptx.lane() & 15)
         ptx.do("st.global.v4.b32 [$1], {$2, $2, $2, $2};", ",l,r", (address, gl.where(nan, 0x7FFF7FFF, 0)))
 
 
@@ -123,7 +123,7 @@ def _long_before(long: Spans, batch: Batch, sequence: gl.tensor) -> gl.tuple:
 @gluon.jit
 def close_batch(out: PerToken, batch: Batch, long: Spans) -> None:
     """Rows outside the sequences are zero, or NaN after a bad offset."""
-    sound, _ = schedule._survey(batch)
+    sound, _ = schedule.survey(batch)
     _fill(out, 0, 0, schedule.offset(batch, sound, 0), False)
     _fill(out, 0, schedule.offset(batch, sound, sound), batch.tokens, sound < batch.sequences)
     if (batch.tokens > long.above) & (gl.program_id(0) == 0):
@@ -147,7 +147,7 @@ def _length(batch: Batch, sequence: gl.tensor) -> gl.tensor:
         return batch.tokens
     else:
         length = (index(batch.offsets, sequence + 1) - index(batch.offsets, sequence)).to(gl.int32)
-        return gl.where(schedule._survey(Batch(sequence + 1, *batch[1:]))[0] > sequence, length, 0)
+        return gl.where(schedule.survey(Batch(sequence + 1, *batch[1:]))[0] > sequence, length, 0)
 
 
 @gluon.jit
@@ -159,7 +159,7 @@ def post_tokens(
     addresses: gl.tuple = ()
     for i in gl.static_range(6):
         x = tokens[i] if i < 4 else gates[i - 4]
-        addresses += (copies._pointer(x, batch_row, first, key_head(storage, head) if i < 2 else head).to(gl.int64),)
+        addresses += (copies.pointer_to(x, batch_row, first, key_head(storage, head) if i < 2 else head).to(gl.int64),)
     post(at, _NEW, addresses)
 
 

@@ -114,7 +114,7 @@ def gather_with_gates(
     both: gl.tuple = ()
     for i in gl.static_range(2):
         new = loaded[i][0]
-        g, beta = copies._apply_gates(gates, loaded[i], a_log, dt_bias)
+        g, beta = copies.apply_gates(gates, loaded[i], a_log, dt_bias)
         both += ((gl.where(new, g, old[i][0]), gl.where(new, beta, old[i][1])),)
     prepare.store_gates(gates_at, both[0], both[1])
     await_rows()  # its fence would wait for the stores below too
@@ -168,4 +168,4 @@ def keep_rest(tokens: Tokens, gates: Gates, job: Job, storage: Storage) -> None:
             a_log = None if gates.a_log is None else index(gates.a_log, gl.program_id(0))
             dt_bias = None if gates.dt_bias is None else index(gates.dt_bias, gl.program_id(0))
             operands = job.gates + 8 * requests.ring_row(job.ring_row + first + thread, storage), loaded[0]
-            ptx.do(_KEEP_GATES, ",l,b,f,f", operands + copies._apply_gates(gates, loaded, a_log, dt_bias))
+            ptx.do(_KEEP_GATES, ",l,b,f,f", operands + copies.apply_gates(gates, loaded, a_log, dt_bias))

@@ -84,7 +84,7 @@ def residuals(s: gl.tuple, part: gl.constexpr) -> gl.tuple:
     k_scale = load_vector(shared(RECORD) + record.K_SCALE + 128 * part, 32)
     for half in gl.static_range(2):
         v = halves(load_transposed(shared(VALUES) + half * MATRIX, s[0].dtype))[part]
-        r += (settled(chain._residual(mma.finish(sk[half], 1 - half), k_scale, v, v.dtype)),)
+        r += (settled(chain.residual(mma.finish(sk[half], 1 - half), k_scale, v, v.dtype)),)
     return r
 
 

@@ -268,7 +268,7 @@ def _read_state(parts: gl.tuple, readout: gl.tuple, sources: gl.tuple, block: gl
             sk, o = times_transposed(s[j], keys[j], sk), times_transposed(s[j], queries[j], o)
         piece = 2 * (part % 4) + (lane >> 3 & 1) ^ lane & 7
         place = _rows_at() + 2048 * (part // 4) + 128 * (lane & 7) + 64 * (lane & 16) + 16 * piece
-        r, o = s[8:] + (chain._residual(sk, k_scale, load_block(place, s[0], True), dtype),), o * q_scale
+        r, o = s[8:] + (chain.residual(sk, k_scale, load_block(place, s[0], True), dtype),), o * q_scale
         for j in gl.static_range(4):
             o = times_transposed(r[j], readout[j], o)
         store_block(place + 4096, narrow(o, dtype), True)
