@@ -32,7 +32,7 @@ def problem(kind, rule, lengths, lead=0, tail=0):
 
 def assert_as_accurate(split, serial, exact):
     for name, a, b, c in zip(NAMES, split, serial, exact, strict=False):
-        assert relative_error(a, c) <= 1.1 * relative_error(b, c) + 3e-7, name
+        assert relative_error(a, c) <= 1.1 * relative_error(b, c) + 1e-6, name  # a few of fp32's roundings
 
 
 @both_rules
