@@ -31,7 +31,8 @@ LAYERS = [
 FAMILY_LAYERS = [
     [],
     ["kernels"],
-    ["cpu", "gpu", "portable", "hopper"],
+    ["cpu", "gpu", "portable"],
+    ["hopper"],  # KDA's tuned backward keeps the portable sweeps
     ["cpu_backward"],
     ["split"],
     ["ops"],
