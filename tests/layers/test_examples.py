@@ -1,5 +1,6 @@
 """The examples, small."""
 
+import argparse
 import re
 
 import pytest
@@ -22,6 +23,15 @@ def test_train_then_sample(device, tmp_path, capsys):
     text = capsys.readouterr().out
     assert "72 of 72 log-probabilities have the trainer's bits" in text
     assert int(re.search(r"(\d+) drafts accepted", text)[1]) > 0
+
+
+def test_training_repeats_bit_for_bit(device):
+    """Whole steps on real text, back to back, where a race or a read of stale memory would show."""
+    width, steps, length = (128, 60, 512) if device.type == "cuda" else (16, 3, 70)
+    sizes = {"width": width, "head_dim": width, "layers": 2, "steps": steps, "batch": 4, "length": length}
+    args = argparse.Namespace(text=None, device=device, **sizes)
+    first, second = (torch.stack(list(train.train(train.new_model(args), args))) for _ in range(2))
+    assert torch.equal(first, second)
 
 
 def test_no_sample_depends_on_batching_chunks_or_drafts():

@@ -167,7 +167,7 @@ class KimiDeltaAttention(_DeltaLayer):
         width = heads * head_dim
         factory: dict[str, Any] = {"device": device, "dtype": dtype}
         self.q_proj, self.k_proj, self.v_proj = (Linear(hidden_size, width, bias=False, **factory) for _ in range(3))
-        self.forget_gate = _ForgetGate(hidden_size, heads, head_dim, device, dtype)
+        self.forget_gate = _ForgetGate(hidden_size, form, device, dtype)
         self.b_proj = Linear(hidden_size, heads, bias=False, **factory)
         self.g_a_proj = Linear(hidden_size, head_dim, bias=False, **factory)
         self.g_b_proj = Linear(head_dim, width, bias=False, **factory)
@@ -182,8 +182,9 @@ class KimiDeltaAttention(_DeltaLayer):
 class _ForgetGate(Module):
     """Only holds what makes the decay."""
 
-    def __init__(self, hidden_size: int, heads: int, head_dim: int, device: Device, dtype: torch.dtype | None) -> None:
+    def __init__(self, hidden_size: int, form: Form, device: Device, dtype: torch.dtype | None) -> None:
         super().__init__()
+        heads, head_dim, self.bounded = form.heads, form.key_dim, form.lower_bound is not None
         self.f_a_proj = Linear(hidden_size, head_dim, bias=False, device=device, dtype=dtype)
         self.f_b_proj = Linear(head_dim, heads * head_dim, bias=False, device=device, dtype=dtype)
         self.A_log, self.dt_bias = _gate_parameter(device, 1, 1, heads, 1), _gate_parameter(device, heads * head_dim)
@@ -191,6 +192,8 @@ class _ForgetGate(Module):
 
     def reset_parameters(self) -> None:
         _reset_gates(self.A_log, self.dt_bias)
+        if self.bounded:  # there the rate multiplies the bias, and a large one would saturate the sigmoid
+            torch.nn.init.zeros_(self.A_log)
 
 
 def _gate_parameter(device: Device, *shape: int) -> Parameter:
