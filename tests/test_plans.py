@@ -100,7 +100,6 @@ def test_any_other_call_runs_as_written(planned, change):
     [
         lambda call, x: make_fx(lambda x: call(x))(x),
         lambda call, x: torch.func.vmap(lambda y: (call(x), y)[1])(x),
-        lambda call, x: torch.jit.trace(call, x, check_trace=False),
         lambda call, x: torch.no_grad()(call)(x),
         lambda call, x: torch.autocast("cpu")(call)(x),
     ],

@@ -15,7 +15,7 @@ _INPUTS = "Tensor q, Tensor k, Tensor[] tables, Tensor? q_weight, Tensor? k_weig
 
 forward_op = library.define(
     f"normalized_rope_3d({_INPUTS}) -> (Tensor, Tensor)",
-    plans.planned(lambda *inputs: rope.rotate(*inputs, False)),
+    plans.planned(lambda q, k, tables, a, b, eps, scale: rope.rotate(q, k, tables, a, b, eps, scale, False)),
     lambda q, k, *rest: (rows.fresh(q), rows.fresh(k)),
 )
 

@@ -91,7 +91,7 @@ def forward(
     else:
         warps = min(max(tile // 1024, 4), 16)
     recent = launch.from_hopper_on(device)
-    starved = block >= width and (narrow or block >= 16384)  # too few bytes in flight, without a prefetch
+    starved = block >= width and (narrow or block > 16384)  # too few bytes in flight, without a prefetch
     plan = Plan(
         kind, family, zero_centered, width, unit, 16 // dtype.itemsize, tile // block, block, warps, dense,
         realign=narrow and block > 1024,
@@ -121,15 +121,16 @@ def backward(
     exchanges = not narrow and 1 < blocks <= min(MOST_PEERS, 2 * processors)
     dense, realign = dense and (narrow or exchanges), narrow and block >= 1024
     doubled = realign and 4096 < width <= 6144 and streams * dtype.itemsize == 4  # a lone program with a short tile
+    roomy = doubled or (realign and block == 16384)  # half the threads, with twice the registers
     ahead = 1 if block == 16384 else 3 if exchanges or doubled else 2 if narrow else 0
     ahead = ahead if recent and (dense or tile == block) else 0
     return Plan(
         kind, "pairwise", zero_centered, width, unit, 16 // dtype.itemsize, tile // block, block,
-        8 if doubled else warps, dense, realign,
+        8 if roomy else warps, dense, realign,
         early=block < 16384,
         spread=unit > 1 or block <= 128,
         ahead=ahead,
-        registers=128 if recent and (narrow or exchanges) and not doubled else 0,
+        registers=128 if recent and (narrow or exchanges) and not roomy else 0,
         gathered=64,
         lanes=lanes,
         stages=1 if ahead or realign or exchanges else stages,

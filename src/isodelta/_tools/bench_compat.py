@@ -32,7 +32,8 @@ def step(form: str, pool: Tensor, batch: int) -> Callable[[], Any]:
     q, k, v, a, b = _tokens(batch, DRAFTS if form == "verify" else 1, V_HEADS if form == "KDA decode" else HEADS)
     A_log, dt_bias = torch.randn(2, V_HEADS)
     numbers = torch.arange(SLOTS + 1, dtype=torch.int32)
-    slots, states = itertools.cycle(numbers[:SLOTS].split(batch)), itertools.cycle(pool.split(batch))
+    slots = itertools.cycle([x.clone() for x in numbers[:SLOTS].split(batch)])
+    states = itertools.cycle(pool.split(batch))
     if form == "decode, K first":
         return lambda: flashinfer.gated_delta_rule_decode(q, k, v, next(states), A_log, a, dt_bias, b)
     if form == "verify":

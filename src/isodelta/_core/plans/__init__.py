@@ -38,7 +38,6 @@ def planned(function: F) -> F:
     or a tuple of such.
     """
 
-    @functools.wraps(function)
     def call(*arguments: Any, **keywords: Any) -> Any:
         if is_watched() or (_recorders and threading.get_ident() in _recorders):
             return function(*arguments, **keywords)
@@ -48,7 +47,7 @@ def planned(function: F) -> F:
         return _look_up(function, arguments, keywords)
 
     call.__code__ = call.__code__.replace(co_name=function.__name__)  # torch.compile counts recompiles by code object
-    return cast(F, call)
+    return cast(F, functools.wraps(function)(call))
 
 
 def _look_up(function: Callable[..., Any], arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:

@@ -73,7 +73,9 @@ class Recorder(TorchFunctionMode):
         if name in _ALLOCATIONS and result.get_device() == self.settings[current_device]:
             self.origins[id(result)] = len(self.roots), result
             self.roots.append(result)
-        elif made and name in _VIEWS and origin and all(torch._C._is_alias_of(x, origin[1]) for x in made):
+        elif (
+            made and name in _VIEWS and origin and all(x.untyped_storage() is origin[1].untyped_storage() for x in made)
+        ):
             for x in made:
                 self.origins.setdefault(id(x), (origin[0], x))
         else:

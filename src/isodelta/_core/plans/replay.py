@@ -30,11 +30,12 @@ MISMATCH = object()  # a plan's answer to a call that it does not serve
 
 _TENSORS = (Tensor, torch.nn.Parameter)
 _PLAIN = {type(None), bool, int, float, str, torch.dtype, torch.device}
-allocate: Callable[..., Tensor] = guards._empty_strided_cuda  # half the time of `torch.empty`
+# In half the time of `torch.empty`.
+allocate: Callable[..., Tensor] = guards._empty_strided_cuda  # type: ignore[attr-defined]
 
 
 @functools.cache
-def _fields(kind: type) -> list[str] | None:
+def _fields(kind: Any) -> list[str] | None:
     return [field.name for field in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else None
 
 
@@ -42,7 +43,7 @@ def leaves(values: Iterable[Any]) -> list[Any] | None:
     """The tensors and plain values among them, or None if there is anything else."""
     found = []
     for value in values:
-        kind = type(value)
+        kind: Any = type(value)
         if kind in _PLAIN or (kind in _TENSORS and value.layout is torch.strided and not value.is_nested):
             found.append(value)
             continue
@@ -109,7 +110,7 @@ class Writer:
                 self.refuse(f"{name} is not {value}")
             elif type(value) in _PLAIN:
                 self.refuse(f"type({name}) is not {self.name(type(value))} or {name} != {self.name(value)}")
-            elif fields := _fields(type(value)):
+            elif fields := _fields(value.__class__):
                 self.refuse(f"type({name}) is not {self.name(type(value))}")
                 self.unpack("".join(f"{name}.{x}, " for x in fields), [getattr(value, x) for x in fields])
             else:

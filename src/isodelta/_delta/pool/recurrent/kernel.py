@@ -289,7 +289,10 @@ def _recur(
                 query, key = _repeat(query, BV), _repeat(key, BV)
                 state *= _repeat(decay, BV) if PER_CHANNEL else decay
                 state = tl.fma(strength * (value - _spread(_row_sums(state * key, BITS, HELD_BITS), BITS)), key, state)
-                read = tl.reshape(_row_sums(state * query, BITS, HELD_BITS), (BV, 1))
+                if ONE_TOKEN or HELD_BITS > 0:
+                    read = tl.reshape(_row_sums(state * query, BITS, HELD_BITS), (BV, 1))
+                else:  # the same sum, in a form that makes a faster loop
+                    read = tiles.add_neighbours(state * query)
                 tl.store(out + (start + t) * out_t, scale * read, in_v)
 
                 if snapshots is not None:
