@@ -71,11 +71,12 @@ def with_gradients(layer, x, dy, run=None, **options):
 
 def test_output_and_every_gradient_near_float64(make, device):
     layer, bound = (make(), 0.04) if device.type == "cuda" else (make(torch.float32), 2e-5)
-    x, dy, wide = hidden(layer, 2, 70), hidden(layer, 2, 70), copy.deepcopy(layer).double()
+    x, wide = hidden(layer, 2, 70), copy.deepcopy(layer).double()
+    dy = layer(x).detach()  # with a random one, the sums that are the gates' gradients may cancel
     exact = with_gradients(wide, x.double(), dy, lambda x: oracle(wide, x))
     names = ["y", "x", *dict(layer.named_parameters())]
     for name, actual, expected in zip(names, with_gradients(layer, x, dy), exact, strict=True):
-        assert relative_error(actual, expected) < bound * (4 if actual.numel() == 2 else 1), name  # two sums may cancel
+        assert relative_error(actual, expected) < bound, name
 
 
 def test_a_bounded_gate_does_not_start_saturated():
