@@ -51,7 +51,7 @@ def test_products_overlap_and_loops_hardly_spill(call, blocks, monkeypatch, caps
     ptx = kernel.asm["ptx"]
     assert not re.findall(r"\bbar(?:rier)?\.sync\s+0", ptx[ptx.index("griddepcontrol") :])
     assert kernel.metadata.shared == 4 and places.SIZE.value <= 227 * 1024
-    leaves = [x for _, x in driver._leaves(arguments) if x is not None and type(x) is not driver.Constant]
+    leaves = [x for x in driver._leaves(arguments) if x is not None and type(x) is not driver.Constant]
     maps = sum(type(x) is driver.TensorMap for x in leaves)
     parameters = re.findall(rf"^\s*\.param (.*) {kernel.name}_param_\d+(\[128\])?", ptx, re.MULTILINE)
     assert len(parameters) == len(leaves) + 2 * maps + 2

@@ -171,8 +171,8 @@ def backward(
     split.backward(call, grads, segment, routines_of(call))
     if initial is not None and d_first is not None:
         d_first = (d_first.mT if v_first else d_first).to(initial.dtype).contiguous()
-    d_g, d_beta, *d_parameters = _through_gates(path_of(call) != "cpu")(call, grads)
-    return d_q, d_k, d_v, d_g, d_beta, d_first, *d_parameters
+    by_gates = _through_gates(path_of(call) != "cpu")(call, grads)
+    return d_q, d_k, d_v, *by_gates[:2], d_first, *by_gates[2:]
 
 
 backward_op = library.define(
@@ -192,7 +192,7 @@ def _gradients(ctx: Any, d_out: Tensor | None, d_final: Tensor | None) -> tuple[
     tensors, needed = ctx.saved_tensors, ctx.needs_input_grad  # a default may be left out of the latter
     d_out = torch.zeros_like(tensors[2]) if d_out is None else d_out
     d_final = d_final if ctx.keep_state else None
-    function = backward_op if library.needs_dispatch(*tensors, d_out, d_final) else backward
+    function: Callable[..., Any] = backward_op if library.needs_dispatch(*tensors, d_out, d_final) else backward
     grads = function(*tensors, *ctx.options, d_out, d_final, ctx.segment)
     wanted = [x if need else None for x, need in zip((*grads[:5], None, *grads[5:]), needed, strict=False)]
     return *wanted, *[None] * (len(needed) - 9)

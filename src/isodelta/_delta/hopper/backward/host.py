@@ -100,7 +100,7 @@ def arguments(results: tuple[Any, ...], forms: tuple[Any, ...], *options: Any) -
     named = [form and Form(Pointer(len(forms) + 1 + i, form[0]), *form[1:]) for i, form in enumerate(results)]
     d_q, d_k, d_v, *_, d_initial = named
     written, *saved = (Pointer(len(forms) + 1 + len(results) + i, torch.bfloat16) for i in range(3))
-    u, kept = d_v._replace(pointer=written), Kept(*saved, v.shape[2])
+    u, kept = d_v._replace(pointer=written), Kept._make((*saved, v.shape[2]))
     states = base.states._replace(final=None)
     d_states = base.states._replace(initial=base.states.final, final=as_pool(d_initial))
 
