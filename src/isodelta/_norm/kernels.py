@@ -243,7 +243,7 @@ def backward(
         if not PLAN.early:
             factors = memory.factors(weight, block, PLAN)
         if sums is not None:
-            later = memory.place(tl.minimum(tile + LEAD * lanes, last), block, count, PLAN)
+            later = memory.place(tl.minimum(tile + lanes * LEAD, last), block, count, PLAN)
             _publish(sums, sources, scales, factors, later, PLAN)
 
         share = tl.fma(gradient, unit, share)
