@@ -45,6 +45,8 @@ def test_products_overlap_and_loops_hardly_spill(call, blocks, monkeypatch, caps
     (tmp_path / "kernel.cubin").write_bytes(kernel.asm["cubin"])
     sass = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-sass", tmp_path / "kernel.cubin"], text=True)
     loops = tile_loops(sass)
+    if not blocks:  # a wait's jump back from the kernel's end can look like a shorter loop
+        loops = [max(loops, key=lambda loop: loop["HGMMA"])]
     assert sorted(loop["HGMMA"] for loop in loops) == ([8, 16, 24, 28] if blocks else [104])
     assert all(loop["LDL"] + loop["STL"] < loop.total() / 50 and loop["R2UR"] < 16 for loop in loops)
 
