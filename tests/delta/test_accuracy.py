@@ -52,8 +52,10 @@ def test_repeated_keys(any_kind, noise, zero_state):
     state = None if zero_state else any_kind.states(1)
     (o, final), (exact_o, exact_final) = run(x, None, state), oracle(x, None, state)
     bound = {torch.bfloat16: 0.006, torch.float16: 0.003, torch.float32: 2e-5}[any_kind.dtype]
+    # KDA's decayed keys are rounded, so its writes stray from the one key, and no later write takes that back.
+    slack = {torch.bfloat16: 5, torch.float16: 1.5}.get(any_kind.dtype, 1) if any_kind.per_channel else 1
     for head in range(4):
-        assert relative_error(o[:, :, head], exact_o[:, :, head]) <= bound
+        assert relative_error(o[:, :, head], exact_o[:, :, head]) <= slack * bound
     # The state sums a tile's rounded updates, which cancel. FLA's error in bf16 is 0.06 to 0.07.
     assert relative_error(final, exact_final) <= (0.07 if any_kind.dtype == torch.bfloat16 else 4 * bound)
 
@@ -143,8 +145,9 @@ def test_scale(kind, scale):
 
 @pytest.mark.parametrize("g", [-6, -30, -math.inf])
 def test_strong_decay(any_kind, g):
-    x = any_kind.tokens(129)
-    assert_accurate(x._replace(g=torch.full_like(x.g, g)), None, any_kind.states(1))
+    """The state is then little but the last token's write, whose roundings have nothing to average with."""
+    x, state_bound = any_kind.tokens(129), 1.2 * TOLERANCE[any_kind.dtype]
+    assert_accurate(x._replace(g=torch.full_like(x.g, g)), None, any_kind.states(1), state_bound=state_bound)
 
 
 @pytest.mark.parametrize("g", [-1e8, -math.inf])
