@@ -190,7 +190,7 @@ def _aligned(batch: Batch, prefix_lens: Tensor) -> tuple[Batch, Tensor]:
     offsets, rows = offsets.long(), torch.arange(tokens, device=offsets.device)
     leads = torch.where(offsets.diff() > 0, prefix_lens % TILE, 0)
     shifts = F.pad(leads.cumsum(0), (1, 0))
-    places = rows + shifts[torch.searchsorted(offsets[:-1].contiguous(), rows, right=True)]
+    places = rows + shifts[torch.searchsorted(offsets.contiguous(), rows, right=True).clamp(max=batch.sequences)]
     good = (offsets >= F.pad(offsets[:-1], (1, 0))) & (offsets <= tokens)  # or a shift could hide a fault
 
     def spread(x: Tensor, filler: float) -> Tensor:

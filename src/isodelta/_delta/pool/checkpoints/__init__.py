@@ -61,7 +61,7 @@ def spans(lengths: Tensor, starts: Tensor | None) -> tuple[Tensor, Tensor]:
 def _in_pytorch(wanted: Checkpoints, entries: Tensor, offsets: Tensor, lengths: Tensor) -> Tensor:
     starts, at, every, pages, prefix = wanted
     firsts = offsets // TILE + entries[: offsets.shape[0]]
-    n = torch.searchsorted(firsts[1:], entries, right=True)
+    n = torch.searchsorted(firsts, entries, right=True).clamp(min=1) - 1  # Inductor cannot search a slice
     tile, length = entries - firsts[n], lengths[n]
     position = tile * TILE
     if at is not None:
