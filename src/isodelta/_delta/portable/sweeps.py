@@ -47,7 +47,10 @@ def _solve(rows: tl.tensor, inverse: tl.tensor) -> tl.tensor:
         result = product(rows, inverse, None)
     else:
         size = power_of_two(tl.maximum(tl.max(tl.abs(rows), 1), 2.0**-100))[:, None] * 2.0**-14
-        result = product(rows * (1 / size), inverse, None) * size
+        rows *= 1 / size
+        rounded = rows.to(inverse.dtype)
+        # What fp16 drops still passes the diagonal of ones. That is all of a tiny key's write, which dk divides by |k|.
+        result = product(rounded, inverse, rows - rounded.to(tl.float32)) * size
     return result
 
 
