@@ -14,7 +14,7 @@ def is_sound(cursor: tl.tuple, stamp: tl.tensor, MAX_DRAFTS: tl.constexpr) -> tl
     length, pending, folded, found = cursor
     ours = ((found | 1) == (stamp | 1)) | ((length | pending | found) == 0)
     counts = (pending >= 0) & (pending <= MAX_DRAFTS) & (folded >= 0) & (folded % TILE == 0) & (folded <= length)
-    return ours & counts & (length <= MAX_LENGTH) & (length - folded <= TILE + MAX_DRAFTS - pending)
+    return ours & counts & (length <= MAX_LENGTH) & (length - folded - TILE <= MAX_DRAFTS - pending)
 
 
 @triton.jit
