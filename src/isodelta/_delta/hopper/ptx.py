@@ -229,7 +229,10 @@ def send(source: gl.tensor, target: gl.tensor, size: gl.constexpr, rank: gl.tens
 
 @gluon.jit
 def declare_shared() -> None:
-    """One use makes Gluon define the symbol `global_smem`. The launch gives it its real size."""
+    """One use makes Gluon define the symbol `global_smem`. The launch gives it its real size.
+
+    Any warp may write the first word here, so a barrier must come before that word's real use.
+    """
     word = gl.allocate_shared_memory(gl.int32, [1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
     word.store(gl.zeros([1], gl.int32, gl.BlockedLayout([1], [32], [gl.num_warps()], [0])))
 

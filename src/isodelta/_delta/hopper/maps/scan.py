@@ -88,6 +88,7 @@ def gated_delta_scan(
 ) -> None:
     """The grid is (width / 16, HV, a few chains)."""
     ptx.declare_shared()
+    ptx.do("bar.sync 2, 512;")
     ptx.do("griddepcontrol.wait;")
     ptx.do("griddepcontrol.launch_dependents;")
     pair, column, head, v_heads = ptx.warp() >> 3, COLUMNS * gl.program_id(0), gl.program_id(1), gl.num_programs(1)

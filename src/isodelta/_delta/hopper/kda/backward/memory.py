@@ -64,5 +64,6 @@ def load_chunks(address: gl.tensor) -> gl.tensor:
 @gluon.jit
 def reserve(SIZE: gl.constexpr) -> None:
     """Comes last in a kernel: Gluon reserves only the shared memory that it sees used, and this overwrites some."""
+    ptx.sync_warpgroup()  # a slower warp may still be reading those bytes
     memory = gl.allocate_shared_memory(gl.int32, [SIZE // 256, 64], gl.SwizzledSharedLayout(1, 1, 1, [0]))
     memory.index(0).store(gl.zeros([64], gl.int32, gl.BlockedLayout([1], [32], [4], [0])))
