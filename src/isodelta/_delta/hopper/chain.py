@@ -46,7 +46,7 @@ def _per_channel(tile: gl.tuple_type) -> bool:
 
 
 @gluon.jit
-def load_decay(tile: Inputs) -> gl.tensor:
+def load_decay(tile: gl.tuple) -> gl.tensor:
     """From a copy for each lane. ptxas would move a single value to a uniform register, and stall for it at once."""
     if not _per_channel(tile.type):
         return ptx.load_shared(ptx.opaque_add(tile.prepared + record.DECAY, 16 * (ptx.lane() & 3)))
@@ -86,13 +86,13 @@ def lean_step(state: gl.tensor, s: gl.tensor, tile: Inputs) -> gl.tensor:
 
 
 @gluon.jit
-def load_ahead(tile: Inputs, dtype: gl.constexpr) -> gl.tuple:
+def load_ahead(tile: gl.tuple, dtype: gl.constexpr) -> gl.tuple:
     """What `start_fast_step` needs in registers. The previous step's last product hides these loads."""
     return load_transposed(tile.v, dtype), load_decay(tile), load_vector(tile.prepared + record.K_SCALE, 64)
 
 
 @gluon.jit
-def start_fast_step(state: gl.tensor, ahead: gl.tuple, tile: Inputs, dtype: gl.constexpr) -> gl.tensor:
+def start_fast_step(state: gl.tensor, ahead: gl.tuple, tile: gl.tuple, dtype: gl.constexpr) -> gl.tensor:
     """With the arithmetic placed under the products, in 216 registers.
 
     The last product, which makes the new state, is left running.

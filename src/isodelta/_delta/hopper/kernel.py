@@ -50,7 +50,7 @@ def _registers(blocks: int) -> tuple[int, int, int]:
 
 
 @gluon.jit
-def tile_inputs(t: gl.tensor, half: gl.tensor, BLOCKS: gl.constexpr) -> chain.Inputs:
+def tile_inputs(t: gl.tensor, half: gl.tensor, BLOCKS: gl.constexpr) -> gl.tuple:
     v = buffers.at(VALUES, t, BLOCKS) + (half * MATRIX if buffers.halves(BLOCKS) == 2 else 0)
     keys, queries = buffers.at(KEYS, t, BLOCKS), buffers.at(QUERIES, t, BLOCKS)
     prepared = buffers.record_at(t, gl.program_id(0), BLOCKS)
@@ -228,7 +228,7 @@ def gated_delta_forward(
     if batch.spans is not None and batch.offsets is not None:  # only the device knows how many there are
         batch = Batch(spans.count(batch.spans), *batch[1:])
     elif batch.initial_slots is not None and batch.offsets is not None:
-        batch = Batch(count_used(batch), *batch[1:])
+        batch = Batch(count_used(batch, batch.initial_slots), *batch[1:])
     sound, longest, length = measure_line(batch)
     runs = (longest > turn.low * length) & (longest <= turn.high * length)
 

@@ -78,12 +78,12 @@ def index(indices: Indices, i: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def count_used(batch: Batch) -> gl.tensor:
+def count_used(batch: Batch, slots: Slots) -> gl.tensor:
     """Empty sequences without a request need no work. At the batch's end they need no place on the line either."""
     used, base = 1, 0
     while base < batch.sequences:
         s = gl.minimum(base + ptx.lane(), batch.sequences - 1)
-        spare = (index(batch.offsets, s) == index(batch.offsets, s + 1)) & (index(batch.initial_slots.indices, s) < 0)
+        spare = (index(batch.offsets, s) == index(batch.offsets, s + 1)) & (index(slots.indices, s) < 0)
         used = gl.maximum(used, gl.where(spare, 0, s + 1))
         base += 32
     return ptx.across_lanes("max", used)

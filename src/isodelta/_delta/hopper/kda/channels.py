@@ -89,5 +89,5 @@ def load_global(first: gl.tensor, stride: gl.tensor, rows: gl.tensor) -> gl.tens
             @p ld.global.v2.f32 {$0, $1}, [$2]; }"""
         return gl.inline_asm_elementwise(text, "=&f,=&f,l,l,r,r,r,r", operands, gl.float32, False, 2)
     else:
-        text: gl.constexpr = "{ .reg .pred p; setp.lt.s32 p, $3, $5; mov.b32 $0, 0; @p ld.global.b32 $0, [$1]; }"
-        return gl.inline_asm_elementwise(text, "=&r,l,l,r,r,r,r", operands, dtype.value, False, 2)
+        pair: gl.constexpr = "{ .reg .pred p; setp.lt.s32 p, $3, $5; mov.b32 $0, 0; @p ld.global.b32 $0, [$1]; }"
+        return gl.inline_asm_elementwise(pair, "=&r,l,l,r,r,r,r", operands, dtype.value, False, 2)
