@@ -34,7 +34,7 @@ def test_products_overlap_and_loops_hardly_spill(call, blocks, monkeypatch, caps
     monkeypatch.setattr(triton.knobs.nvidia, "dump_ptxas_log", True)
     monkeypatch.setattr(triton.knobs.compilation, "always_compile", True)
     gates = call.g.float(), call.beta.float()
-    results = host.describe(Grads(call.q, call.k, call.v, *gates, call.initial))
+    results = forward.forms_of(Grads(call.q, call.k, call.v, *gates, call.initial))
     arguments = host.arguments(results, *forward.describe(call, forward.tensors_of(call)))[blocks is None]
     function = host.gated_delta_sweeps if blocks else host.gated_delta_gradients
     kernel = driver.Variant.of(function, arguments).compile(blocks or 1)

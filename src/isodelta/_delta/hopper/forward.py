@@ -66,9 +66,13 @@ def tensors_of(call: Call) -> tuple[Tensor | None, ...]:
     return call.k, call.q, call.v, call.out, *gates, call.cu_seqlens, *states, call.spans
 
 
+def forms_of(tensors: tuple[Tensor | None, ...]) -> tuple[Any, ...]:
+    return tuple([None if x is None else (x.dtype, x.shape, x.stride()) for x in tensors])
+
+
 def describe(call: Call, tensors: tuple[Tensor | None, ...]) -> tuple[Any, ...]:
     """All of a call but its addresses."""
-    forms = tuple([None if x is None else (x.dtype, x.shape, x.stride()) for x in tensors])
+    forms = forms_of(tensors)
     return forms, call.scale, call.normalize, call.gates.lower_bound, call.gates.beta_scale, call.gates.linear
 
 

@@ -238,6 +238,11 @@ def declare_shared() -> None:
 
 
 @gluon.jit
+def shared(offset: gl.constexpr) -> gl.tensor:
+    return read("global_smem") + offset
+
+
+@gluon.jit
 def load_shared(address: gl.tensor) -> gl.tensor:
     return gl.inline_asm_elementwise("ld.shared.f32 $0, [$1];", "=f,r", [address], gl.float32, False, 1)
 

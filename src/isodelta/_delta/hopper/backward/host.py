@@ -47,16 +47,12 @@ def rewind(call: Call, d_initial: Tensor) -> None:
 
 def _run(call: Call, grads: Grads, both: bool) -> None:
     tensors = forward.tensors_of(call)
-    plan = _plan(call.q.get_device(), both, describe(grads), *forward.describe(call, tensors))
+    plan = _plan(call.q.get_device(), both, forward.forms_of(grads), *forward.describe(call, tensors))
     scratch = call.q.new_empty(plan.scratch, dtype=torch.uint8)
     addresses = [0 if x is None else x.data_ptr() for x in (*tensors, scratch, *grads)]
     addresses += [addresses[len(tensors)] + offset for offset in plan.offsets]
     for launch in plan.launches:
         launch(addresses)
-
-
-def describe(grads: Grads) -> tuple[Any, ...]:
-    return tuple([None if x is None else (x.dtype, x.shape, x.stride()) for x in grads])
 
 
 @functools.cache

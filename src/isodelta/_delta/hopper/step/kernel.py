@@ -11,6 +11,7 @@ from triton.experimental.gluon import language as gl
 
 from isodelta._delta.hopper import copies, inverse, prepare, ptx
 from isodelta._delta.hopper.copies import Gates
+from isodelta._delta.hopper.ptx import shared
 from isodelta._delta.hopper.schedule import Batch, index
 from isodelta._delta.hopper.step import requests, rows, stages, stored
 from isodelta._delta.hopper.step.kda import notes
@@ -27,7 +28,6 @@ from isodelta._delta.hopper.step.stages import (
     VALUES,
     VECTORS,
     recall,
-    shared,
 )
 from isodelta._delta.hopper.step.stored import Storage
 

@@ -18,6 +18,7 @@ from isodelta._delta.hopper.fragments import (
     narrow,
     store_block,
 )
+from isodelta._delta.hopper.ptx import shared
 from isodelta._delta.hopper.step import requests, rows, stored
 from isodelta._delta.hopper.step.kda import notes
 from isodelta._delta.hopper.step.requests import Job
@@ -29,11 +30,6 @@ GATES = gl.constexpr(RECORD.value + record.SIZE.value)
 JOB = gl.constexpr(GATES.value + 512)
 VECTORS = gl.constexpr(JOB.value + requests.JOB_SIZE)
 SHARED = VECTORS.value + prepare.VECTORS_SIZE.value
-
-
-@gluon.jit
-def shared(offset: gl.constexpr) -> gl.tensor:
-    return ptx.read("global_smem") + offset
 
 
 @gluon.jit

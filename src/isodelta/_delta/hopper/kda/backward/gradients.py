@@ -37,9 +37,9 @@ from isodelta._delta.hopper.kda.backward.memory import (
     fetch,
     load_chunks,
     reserve,
-    shared,
     turned_rows,
 )
+from isodelta._delta.hopper.ptx import shared
 from isodelta._delta.portable import plan, tiles
 from isodelta._delta.portable.kda.levels import GAIN
 from isodelta._delta.rounding import LOG2E

@@ -5,28 +5,18 @@ from triton.experimental.gluon import language as gl
 
 from isodelta._delta.hopper import ptx
 from isodelta._delta.hopper.fragments import indices
+from isodelta._delta.hopper.ptx import shared
 
 CHUNKS = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))  # 16 bytes a thread
-
-
-@gluon.jit
-def shared(offset: gl.constexpr) -> gl.tensor:
-    return ptx.read("global_smem") + offset
-
-
-@gluon.jit
-def _here(x: gl.tensor) -> gl.tensor:
-    """x. Addresses and masks that follow from it are not computed earlier, when they would hold registers."""
-    return gl.inline_asm_elementwise("mov.u32 $0, $1;", "=r,r", [gl.to_tensor(x)], gl.int32, False, 1)
 
 
 @gluon.jit
 def turned_rows(x: gl.tensor, stride: gl.tensor, rows: gl.tensor, WIDTH: gl.constexpr) -> gl.tuple:
     """Pointers and mask of the transpose of WIDTH rows of 64 channels."""
     channel, token = indices(WIDTH)
-    near, stride = 2 * (ptx.thread_here() & 3), 8 * _here(stride)
+    near, stride = 2 * (ptx.thread_here() & 3), 8 * ptx.anew(stride)
     token &= ~6
-    return x + (near * stride + channel) + token * stride, token < _here(rows) - near
+    return x + (near * stride + channel) + token * stride, token < ptx.anew(rows) - near
 
 
 @gluon.jit
@@ -34,8 +24,8 @@ def chunks(offset: gl.constexpr, x: gl.tensor, stride: gl.tensor, rows: gl.tenso
     """A matrix's addresses in shared and global memory, and its mask. Only each chunk's first element counts."""
     row = gl.arange(0, 64, gl.SliceLayout(1, CHUNKS))[:, None]
     column = gl.arange(0, 64, gl.SliceLayout(0, CHUNKS))[None, :]
-    address = _here(shared(offset)) + (128 * row + 16 * (column // 8 ^ row % 8))
-    return address, x + (8 * row * _here(stride) + column), row < _here(rows)
+    address = ptx.anew(shared(offset)) + (128 * row + 16 * (column // 8 ^ row % 8))
+    return address, x + (8 * row * ptx.anew(stride) + column), row < ptx.anew(rows)
 
 
 @gluon.jit

@@ -25,7 +25,8 @@ from isodelta._delta.hopper.fragments import (
 )
 from isodelta._delta.hopper.kda import channels, levels, prepare
 from isodelta._delta.hopper.kda.backward.decays import BF16
-from isodelta._delta.hopper.kda.backward.memory import await_all_but, fetch, reserve, shared
+from isodelta._delta.hopper.kda.backward.memory import await_all_but, fetch, reserve
+from isodelta._delta.hopper.ptx import shared
 from isodelta._delta.portable import plan, tiles
 from isodelta._delta.rounding import LOG2E
 

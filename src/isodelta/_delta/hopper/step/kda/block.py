@@ -25,11 +25,12 @@ from isodelta._delta.hopper.fragments import (
     vector_offset,
 )
 from isodelta._delta.hopper.kda import channels, levels, prepare
+from isodelta._delta.hopper.ptx import shared
 from isodelta._delta.hopper.step import prefetch, requests, rows, stored
 from isodelta._delta.hopper.step.kda import gates as ring
 from isodelta._delta.hopper.step.kda import notes, tile
 from isodelta._delta.hopper.step.requests import Job, Tokens
-from isodelta._delta.hopper.step.stages import GATES, KEYS, QUERIES, RECORD, VALUES, VECTORS, recall, shared
+from isodelta._delta.hopper.step.stages import GATES, KEYS, QUERIES, RECORD, VALUES, VECTORS, recall
 from isodelta._delta.hopper.step.stored import CHUNK, Storage
 from isodelta._delta.rounding import LOG2E
 

@@ -7,6 +7,7 @@ from triton.experimental.gluon import language as gl
 from isodelta._delta.hopper import ptx
 from isodelta._delta.hopper.copies import Gates
 from isodelta._delta.hopper.fragments import MATRIX
+from isodelta._delta.hopper.ptx import shared
 from isodelta._delta.hopper.schedule import Batch
 from isodelta._delta.hopper.step import rows, stages, stored
 from isodelta._delta.hopper.step.kda import block, notes, tile
@@ -14,7 +15,7 @@ from isodelta._delta.hopper.step.kernel import find_job
 from isodelta._delta.hopper.step.prefetch import Lookahead, to_l2
 from isodelta._delta.hopper.step.requests import Requests, Tokens
 from isodelta._delta.hopper.step.spans import Spans
-from isodelta._delta.hopper.step.stages import GATES, recall, shared
+from isodelta._delta.hopper.step.stages import GATES, recall
 from isodelta._delta.hopper.step.stored import CHUNK, ROUNDED, Storage
 
 RESIDENT, SHARED = 2, tile.WRITES.value + 4 * MATRIX.value  # with three, the levels would spill

@@ -8,12 +8,13 @@ from isodelta._delta.hopper import prepare as gdn
 from isodelta._delta.hopper.copies import Gates
 from isodelta._delta.hopper.fragments import MATRIX, load_strip, own_block
 from isodelta._delta.hopper.kda import levels, prepare
+from isodelta._delta.hopper.ptx import shared
 from isodelta._delta.hopper.step import requests, rows
 from isodelta._delta.hopper.step.kda import gates as ring
 from isodelta._delta.hopper.step.kda import notes
 from isodelta._delta.hopper.step.prefetch import to_l2
 from isodelta._delta.hopper.step.requests import Tokens
-from isodelta._delta.hopper.step.stages import BLOCKS, GATES, KEYS, QUERIES, RECORD, VALUES, VECTORS, recall, shared
+from isodelta._delta.hopper.step.stages import BLOCKS, GATES, KEYS, QUERIES, RECORD, VALUES, VECTORS, recall
 from isodelta._delta.hopper.step.stored import Storage
 
 WRITES = gl.constexpr(-(-(VECTORS.value + prepare.VECTORS_SIZE.value) // 1024) * 1024)  # in shared memory
