@@ -31,7 +31,7 @@ from isodelta._delta.hopper.fragments import (
     store_vector,
     widen,
 )
-from isodelta._delta.rounding import LOG2E, dither
+from isodelta._delta.rounding import LOG2E, dithered
 
 EPSILON = gl.constexpr(call.EPSILON)
 
@@ -131,7 +131,7 @@ def score(
     # One exponential serves both matrices, so the strength must be possible to divide out again.
     log_row = log_k + ptx.log2(strength + 1e-12)
     power = key_power(log_read, beta) if dtype == gl.float16 else 0.0
-    update_rows = gl.exp2(last - total + log_k - power + dither(row, dtype))[:, None]
+    update_rows = dithered(gl.exp2(last - total + log_k - power), columns, row, dtype)[:, None]
     scales = (-gl.exp2(total + log_read - power), q_scale, gl.exp2(last), power)
 
     scores = kk, mma.finish(qk, 0), total + log_row, gl.exp2(log_q - log_row)

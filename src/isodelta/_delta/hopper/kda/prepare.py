@@ -35,7 +35,7 @@ from isodelta._delta.hopper.fragments import (
 )
 from isodelta._delta.hopper.kda import channels, levels
 from isodelta._delta.hopper.schedule import Indices, index
-from isodelta._delta.rounding import LOG2E, dither
+from isodelta._delta.rounding import LOG2E, dithered
 
 WRITES = gl.constexpr(2 * MATRIX)  # bytes after the keys, in the forward's buffers
 
@@ -99,11 +99,11 @@ def measure(places: Places, scale: gl.tensor, dtype: gl.constexpr, NORMALIZE: gl
     else:
         k_length, q_length = gl.exp2(-log_k), gl.exp2(-log_q)
         readout_rows = q_length[:, None]
-    columns, log_rows = beta * k_length, dither(row, dtype)
+    columns, update_rows = beta * k_length, k_rest
     if dtype == gl.float16:
         write_power = prepare.key_power(0.0, columns)
         ptx.store_shared(vectors + _WRITE_POWERS + 4 * row, gl.exp2(write_power))
-        log_rows -= write_power
+        update_rows *= gl.exp2(-write_power)
 
     ptx.store_shared(vectors + K_POWERS + 4 * row, k_power)
     ptx.store_shared(vectors + Q_POWERS + 4 * row, q_power)
@@ -116,7 +116,7 @@ def measure(places: Places, scale: gl.tensor, dtype: gl.constexpr, NORMALIZE: gl
     ptx.sync_warp()
     token, column = indices(16)
     near = gl.where(token % 16 == column, (qk * q_power * k_power)[:, None], 0.0)
-    return near, ((k_rest * gl.exp2(log_rows))[:, None], readout_rows)
+    return near, (dithered(update_rows, columns, row, dtype)[:, None], readout_rows)
 
 
 @gluon.jit
