@@ -24,6 +24,7 @@ LAYERS = [
     ["compat"],
     ["nn"],
     ["integrations"],
+    ["_warmup"],
     ["_tools"],
     ["__main__"],
 ]

@@ -10,6 +10,7 @@ from isodelta._norm.api import add_rms_norm, gated_rms_norm, l2norm, rms_norm
 from isodelta._norm.families import UndeclaredFamilyWarning
 from isodelta._norm.mode import parity_mode
 from isodelta._rope.api import Rope3DTables, rope_3d_tables
+from isodelta._warmup import warmup
 from isodelta.cache import StateCache
 from isodelta.integrations.norm_sites import audit_families, compare_families, declare_families
 from isodelta.integrations.parity import parity
@@ -41,4 +42,5 @@ __all__ = [
     "rms_norm",
     "rope_3d",
     "rope_3d_tables",
+    "warmup",
 ]

@@ -1,6 +1,7 @@
 """Launching Triton kernels with little host work."""
 
 import functools
+import threading
 from types import SimpleNamespace
 from typing import Any
 
@@ -12,6 +13,12 @@ from isodelta._core import plans
 
 _compiled: dict[tuple[Any, ...], Any] = {}
 _AMD = torch.version.hip is not None  # there Triton also specialises on whether 32-bit offsets reach all of a storage
+_turns: dict[object, threading.Lock] = {}
+
+
+def turn_to_compile(variant: object) -> threading.Lock:
+    """Threads that need one kernel take turns, so that all but the first find it compiled."""
+    return _turns.setdefault(variant, threading.Lock())
 
 
 class Launcher:
@@ -66,7 +73,7 @@ class Launcher:
         compiled: Any = _compiled.get(lookup := tuple(key))
         elsewhere = device != torch._C._cuda_getDevice()
         if launched := compiled is None or elsewhere:
-            with torch.cuda.device(device):
+            with torch.cuda.device(device), turn_to_compile(lookup):
                 compiled = _compiled[lookup] = self.kernel[grid](*arguments, enable_fp_fusion=False, **options)
         if elsewhere or _AMD:
             plans.refuse()

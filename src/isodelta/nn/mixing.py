@@ -45,13 +45,20 @@ class Form(NamedTuple):
         """Before the convolution changes a cache that the rule would then refuse."""
         if not isinstance(cache, StateCache):
             raise TypeError(f"cache is a {type(cache).__name__}; it must be an isodelta.StateCache")
-        held = cache.rule, cache.heads, cache.v_heads, cache.key_dim, cache.value_dim, cache.conv_width
-        if held != self[:6]:
-            raise ValueError(f"cache has ({', '.join(self._fields[:6])}) = {held}; it must have the layer's {self[:6]}")
+        if not self.fits(cache):
+            names = ", ".join(self._fields[:6])
+            raise ValueError(f"cache has ({names}) = {_sizes(cache)}; it must have the layer's {self[:6]}")
+
+    def fits(self, cache: StateCache) -> bool:
+        return _sizes(cache) == self[:6]
 
     def new_cache(self, num_slots: int, **options: Any) -> StateCache:
         sizes = self.heads, self.v_heads, self.key_dim, self.value_dim
         return StateCache(num_slots, *sizes, rule=self.rule, conv_width=self.conv_width, **options)
+
+
+def _sizes(cache: StateCache) -> tuple[Any, ...]:
+    return cache.rule, cache.heads, cache.v_heads, cache.key_dim, cache.value_dim, cache.conv_width
 
 
 def mix(

@@ -20,6 +20,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from isodelta._core import plans
+from isodelta._core.launch import turn_to_compile
 from isodelta._delta.hopper import releases
 from isodelta._delta.hopper.fragments import WARPS
 
@@ -123,7 +124,8 @@ class Variant:
         source = releases.source(self.function, signature, dict(constants))
         registers = min(2048 // (self.warps * self.resident) & -8, 255)
         options = {"num_warps": self.warps, "maxnreg": registers, "enable_fp_fusion": False}
-        return triton.compile(source, GPUTarget("cuda", 90, 32), options)
+        with turn_to_compile((self, blocks)):
+            return triton.compile(source, GPUTarget("cuda", 90, 32), options)
 
 
 @functools.cache
