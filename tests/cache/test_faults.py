@@ -1,5 +1,7 @@
 """Faults in tensors' values: checked they raise, and unchecked they give NaN. Neither way do they damage a slot."""
 
+import itertools
+
 import pytest
 import torch
 from cache.streams import Model
@@ -91,6 +93,49 @@ def test_unchecked_bad_counts_leave_their_slots(gpu_model):
     cache.reset(slots[5:])
     cache.load(slots[5:], torch.ones(1, cache.v_heads, cache.key_dim, cache.value_dim, device=model.device))
     assert_same_bits(cache.storage[:, 3:], before[:, 3:])
+
+
+@pytest.mark.parametrize("loaded", [False, True])
+def test_commit_passes_over_a_convolution_and_a_layer_that_are_not_in_use(model, monkeypatch, loaded):
+    monkeypatch.delenv("ISODELTA_CHECK", raising=False)
+    cache, x, slot, target = model.cache(2, layers=3), model.tokens(67), model.indices([0]), model.indices([1])
+    model.dense(cache, [x[:5]], [1], layer=0)
+    if loaded:
+        cache.load(slot, cache.state(slot), layer=1)
+    for layer in (1, 2):
+        cache.extend(*model.split(x[None]), slot, layer=layer, drafts=5, gates=model.gates)
+    cache.commit(slot, model.indices([3]), snapshot=(model.indices([64]), target))
+    assert [cache.lengths(model.indices([0, 1]), layer=i).tolist() for i in range(3)] == [[0, 0], [65, 64], [65, 64]]
+    for layer, (slots, length) in itertools.product((1, 2), ((slot, 65), (target, 64))):
+        step = model.tokens(1)
+        o = cache.extend(*model.split(step[None]), slots, layer=layer, gates=model.gates).flatten()
+        assert_same_bits(o, model.whole(torch.cat((x[:length], step))).outputs[-1, : len(o)])
+        assert not cache.conv_state(slots, layer=layer).any()
+
+
+@pytest.mark.parametrize("conv", [False, True])
+def test_what_missed_the_drafts_is_spoilt_by_their_commit(gpu_model, monkeypatch, conv):
+    """Layer 1's rule or convolution has the first tokens only. Nothing else is harmed."""
+    model, cache, x = gpu_model, gpu_model.cache(2, layers=2), gpu_model.tokens(67)
+    slot, commit = model.indices([0]), {"counts": model.indices([3]), "snapshot": tuple(model.indices([[64], [1]]))}
+    for layer in range(2):
+        model.dense(cache, [x[:62]], [0], layer=layer)
+    model.dense(cache, [x[62:]], [0], drafts=5)
+    if conv:
+        cache.extend(*model.split(x[None, 62:]), slot, layer=1, drafts=5, gates=model.gates)
+    else:
+        cache.conv(x[None, 62:, : model.channels], model.weight, model.bias, slot, layer=1, drafts=5, activation="silu")
+    with monkeypatch.context() as patch, pytest.raises(ValueError, match="0 drafts .* in layer 1" + "'s conv" * conv):
+        patch.setenv("ISODELTA_CHECK", "1")
+        cache.commit(slot, **commit)
+    cache.commit(slot, **commit)
+    for n, length in enumerate((65, 64)):
+        step, width = model.tokens(1), cache.v_heads * cache.value_dim
+        model.assert_continues(model.dense(cache, [step], [n])[0], x[:length], step)
+        actual = model.dense(cache, [step], [n], layer=1)[0, 0].tensor_split([width])
+        expected = model.whole(torch.cat((x[:length], step))).outputs[-1].tensor_split([width])
+        assert actual[conv].isnan().all()
+        assert_same_bits(actual[not conv], expected[not conv])
 
 
 def test_unchecked_change_of_normalisation(gpu_model):

@@ -55,7 +55,7 @@ def geometry_of(dtype, group=2, conv_width=0, rule="gdn"):
     return ops.geometry_of(history.format_of("hopper", rule, dtype, group, 128, 128, conv_width, 8))
 
 
-@pytest.mark.parametrize(("group", "conv_width"), [(2, 0), (2, 4), (4, 4)])
+@pytest.mark.parametrize(("group", "conv_width"), [(1, 0), (2, 0), (2, 4), (4, 4)])
 def test_a_slot_is_at_most_1_6_plain_states(group, conv_width):
     assert geometry_of(torch.bfloat16, group, conv_width).size <= 1.6 * group * 4 * 128 * 128
 

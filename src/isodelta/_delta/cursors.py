@@ -10,11 +10,11 @@ TILE, MAX_LENGTH = tl.constexpr(call.TILE), tl.constexpr(history.MAX_LENGTH)
 
 @triton.jit
 def is_sound(cursor: tl.tuple, stamp: tl.tensor, MAX_DRAFTS: tl.constexpr) -> tl.tensor:
-    """Whether a cache of this format wrote the cursor. If so, it names at most 64 + MAX_DRAFTS rows."""
+    """Whether a cache of this format wrote the cursor. If so, it names fewer than 64 + MAX_DRAFTS rows."""
     length, pending, folded, found = cursor
     ours = ((found | 1) == (stamp | 1)) | ((length | pending | found) == 0)
     counts = (pending >= 0) & (pending <= MAX_DRAFTS) & (folded >= 0) & (folded % TILE == 0) & (folded <= length)
-    return ours & counts & (length <= MAX_LENGTH) & (length - folded - TILE <= MAX_DRAFTS - pending)
+    return ours & counts & (length <= MAX_LENGTH) & (length - folded - TILE < MAX_DRAFTS - pending)
 
 
 @triton.jit

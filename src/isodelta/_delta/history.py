@@ -10,7 +10,7 @@ from torch import Tensor
 from isodelta._core.version import ARITHMETIC
 from isodelta._delta.call import TILE, Call
 
-LAYOUT = 1  # goes up whenever a slot's bytes change their meaning
+LAYOUT = 2  # goes up whenever a slot's bytes change their meaning
 CONV_PIECE = 256  # channels of the convolution that share a cursor
 MAX_LENGTH = 2**31 - 2**10
 
@@ -37,7 +37,7 @@ class Geometry:
         k_at      raw keys [rows, K]
         v_at      values [group, rows, V]
         gates_at  [group, rows, gate_width] in `gate_dtype`: the log decay or decays, then the strength
-        spare_at  four int32 for the Hopper path: a counter that is zero between calls, and the length at the last
+        spare_at  four int32 for the GPU paths: a counter that is zero between calls, and the length at the last
                   commit, which affects only the order of work
 
     Token p lies in row p % rows, and in the convolution's row p % conv_rows. Rows outside the cursor hold anything.
@@ -90,7 +90,8 @@ def geometry_of(format: str, state_bytes: int | None = None) -> Geometry:
     path, rule, dtype = fields["path"], fields["rule"], getattr(torch, fields["dtype"])
     sizes = (int(fields[name]) for name in ("group", "key_dim", "value_dim", "conv_width", "max_drafts"))
     group, key_dim, value_dim, conv_width, max_drafts = sizes
-    rows, state_bytes = TILE + max_drafts, state_bytes or _round_up(4 * key_dim * value_dim, 16)
+    rows = max(TILE - 1 + max_drafts, TILE)  # a call folds its 64th committed row, and a commit adds none
+    state_bytes = state_bytes or _round_up(4 * key_dim * value_dim, 16)
     decays, gate_width = (key_dim, _round_up(key_dim + 1, 8)) if rule == "kda" else (1, 2)
     gate_dtype = torch.float64 if path == "cpu" else torch.float32
     conv_rows, conv_channels = (conv_width - 1 + max_drafts, 2 * key_dim + group * value_dim) if conv_width else (0, 0)

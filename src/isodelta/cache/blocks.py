@@ -53,7 +53,7 @@ def are_sound(found: Tensor, geometry: Geometry) -> Tensor:
     length, pending, folded, stamp = found[..., 0, :].long().unbind(-1)
     ours = ((stamp | 1) == (geometry.stamp | 1)) | ((length | pending | stamp) == 0)
     counts = (pending >= 0) & (pending <= geometry.max_drafts) & (folded >= 0) & (folded % TILE == 0)
-    fits = (folded <= length) & (length <= MAX_LENGTH) & (length + pending - folded <= geometry.rows)
+    fits = (folded <= length) & (length <= MAX_LENGTH) & (length + pending - folded < TILE + geometry.max_drafts)
     return ours & counts & fits & (found == found[..., :1, :]).flatten(-2).all(-1)
 
 

@@ -98,12 +98,14 @@ def commit(
     storage: Tensor, geometry: Geometry, slots: Tensor, counts: Tensor, positions: Tensor | None, targets: Tensor | None
 ) -> None:
     cursors, live = blocks.cursors(storage, geometry), slots >= 0
-    cursors[:, slots[live], :, :, 0] += counts[live].int()[:, None, None]
+    in_use = cursors[:, slots[live], :, :, :2].any(-1)
+    cursors[:, slots[live], :, :, 0] += counts[live].int()[:, None, None] * in_use
     cursors[:, slots[live], :, :, 1] = 0
     if positions is not None and targets is not None:
         copy(storage, slots, targets)
         live &= targets >= 0
-        cursors[:, targets[live], :, :, 0] = positions[live].int()[:, None, None]
+        in_use = cursors[:, targets[live], :, :, 0] > 0
+        cursors[:, targets[live], :, :, 0] = positions[live].int()[:, None, None] * in_use
 
 
 def copy(storage: Tensor, source: Tensor, target: Tensor) -> None:

@@ -69,10 +69,12 @@ def commit(
     marks, copies = _snapshots(slots, positions, targets)
     _written_once(slots, copies, storage.shape[1])
     kept = counts.tolist()
-    for layer, conv in itertools.product(range(len(storage)), (False, True)[: 1 + bool(geometry.conv_width)]):
-        for n, (slot, cursor) in enumerate(read_cursors(storage[layer], geometry, slots, conv)):
-            if cursor is None:
-                continue
+    parts = list(itertools.product(range(len(storage)), (False, True)[: 1 + bool(geometry.conv_width)]))
+    found = [read_cursors(storage[layer], geometry, slots, conv) for layer, conv in parts]
+    for n, slot in enumerate(slots.tolist()):
+        own = {part: cursor for part, cursors in zip(parts, found, strict=True) if (cursor := cursors[n][1])}
+        in_use = {part: cursor for part, cursor in own.items() if cursor.length or cursor.pending}
+        for (layer, conv), cursor in (in_use or own).items():
             if not 0 <= kept[n] <= cursor.pending:
                 raise ValueError(
                     f"counts[{n}] is {kept[n]}; it must be from 0 to the {cursor.pending} drafts that slot {slot} has"

@@ -13,7 +13,8 @@ from isodelta._delta.history import Geometry
 from isodelta.cache.gpu import requests
 from isodelta.cache.gpu.requests import entry, outer_strides, strided, typed
 
-LANES = tl.constexpr(32)  # sequences in a program of `commit`
+CURSORS = 128  # in a program of `commit`, unless one sequence has more
+SPOILT = tl.constexpr(-1)  # no format's stamp
 UNITS = 2048  # of 16 bytes, which a program of `copy` holds
 
 
@@ -22,10 +23,11 @@ def commit(
 ) -> None:
     layers, slot_count, heads, _ = storage.shape
     indices = [x for i in (slots, counts, positions, targets) for x in strided(i)]
-    overlap = launch.from_hopper_on(storage.device)
+    columns = rows.power_of_two(layers * geometry.cursors)
+    lanes, overlap = min(max(CURSORS // columns, 1), 32), launch.from_hopper_on(storage.device)
     move_cursors(
-        (-(-len(slots) // LANES.value) * layers * heads, 1, 1), storage, *outer_strides(storage), slot_count, heads,
-        len(slots), *indices, rows.power_of_two(geometry.cursors), geometry, overlap, num_warps=4,
+        (-(-len(slots) // lanes) * heads * (1 if targets is None else layers), 1, 1), storage, *outer_strides(storage),
+        slot_count, heads, layers, len(slots), *indices, lanes, columns, geometry, overlap, num_warps=4,
         **({"launch_pdl": True} if overlap else {}),
     )  # fmt: skip
 
@@ -60,15 +62,19 @@ def _resident(device: torch.device) -> int:
 @requests.jit
 def move_cursors(
     storage: tl.tensor, layer_stride: tl.int64, slot_stride: tl.int64, head_stride: tl.int64, slot_count: tl.int64,
-    heads: tl.int32, sequences: tl.int32, slots: tl.tensor, slots_stride: tl.int64, counts: tl.tensor,
+    heads: tl.int32, layers: tl.int32, sequences: tl.int32, slots: tl.tensor, slots_stride: tl.int64, counts: tl.tensor,
     counts_stride: tl.int64, positions: tl.tensor | None, positions_stride: tl.int64, targets: tl.tensor | None,
-    targets_stride: tl.int64, CURSORS: tl.constexpr, GEOMETRY: tl.constexpr, OVERLAP: tl.constexpr,
+    targets_stride: tl.int64, LANES: tl.constexpr, COLUMNS: tl.constexpr, GEOMETRY: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program takes one layer and head of several sequences, so that a snapshot's blocks spread over programs."""
+    """A program takes one head of several sequences in all layers, so it sees whether their cursors agree.
+
+    With snapshots there is such a program for each layer, whose bytes it copies.
+    """
     groups = tl.cdiv(sequences, LANES)
-    block, lane = tl.program_id(0) // groups, tl.arange(0, LANES)[:, None]
-    storage += (block // heads * layer_stride + block % heads * head_stride) * 16
-    n = tl.program_id(0) % groups * LANES + lane
+    head, own_layer = tl.program_id(0) // groups % heads, tl.program_id(0) // groups // heads
+    lane, column = tl.arange(0, LANES)[:, None], tl.arange(0, COLUMNS)[None, :]
+    n, layer, index = tl.program_id(0) % groups * LANES + lane, column // GEOMETRY.cursors, column % GEOMETRY.cursors
+    storage += head * head_stride * 16
     if OVERLAP:  # the launch overlaps the end of the kernel before it
         tl.extra.cuda.gdc_wait()
         tl.extra.cuda.gdc_launch_dependents()
@@ -77,32 +83,38 @@ def move_cursors(
     position = entry(positions, positions_stride, n, n < sequences, 0)
     target = entry(targets, targets_stride, n, n < sequences, -1)
 
-    index = tl.arange(0, CURSORS)[None, :]
-    wanted = (slot >= 0) & (slot < slot_count) & (index < GEOMETRY.cursors)
-    before = requests.load_cursor(storage + slot * slot_stride * 16, index, wanted)
+    # A request that no cursor can follow is skipped. Otherwise one that is in use must follow, or be spoilt.
+    wanted = (slot >= 0) & (slot < slot_count) & ((own_layer == 0) | (target >= 0)) & (layer < layers)
+    blocks = storage + (slot * slot_stride + layer * layer_stride) * 16
+    before = requests.load_cursor(blocks, index, wanted)
     length, pending, folded, stamp = before
-    fault = (cursors.is_sound(before, GEOMETRY.stamp, GEOMETRY.max_drafts) == 0) | (count < 0) | (count > pending)
-    fault |= cursors.misses(length, length + count, slot, slot_count, position, target)
-    wanted &= tl.max((wanted & fault).to(tl.int32), 1, keep_dims=True) == 0
+    follows = wanted & cursors.is_sound(before, GEOMETRY.stamp, GEOMETRY.max_drafts) & (count >= 0) & (count <= pending)
+    follows &= ~cursors.misses(length, length + count, slot, slot_count, position, target)
+    taken = tl.max(follows.to(tl.int32), 1, keep_dims=True) != 0
+    stamp = tl.where(follows | ((length | pending) == 0), stamp, SPOILT)
+    length, pending = tl.where(follows, length + count, length), tl.where(follows, 0, pending)
     tl.debug_barrier()  # the thread that overwrites a cursor need not be the only one that read it
-    requests.store_cursor(
-        storage + slot * slot_stride * 16, index, (length + count, pending * 0, folded, stamp), wanted
-    )
+
+    writes = taken
+    if targets is not None:  # of a snapshot's programs, the last to have read the cursors moves them
+        left = taken & (target >= 0)
+        ticket = typed(storage + slot * slot_stride * 16 + GEOMETRY.spare_at, tl.int32)
+        writes &= tl.where(left, tl.atomic_add(ticket, 1, left) % layers == layers - 1, True)
+        tl.atomic_add(ticket, -layers, left & writes)
+    requests.store_cursor(blocks, index, (length, pending, folded, stamp), wanted & writes)
     if GEOMETRY.path == "hopper":
-        note = typed(storage + slot * slot_stride * 16 + GEOMETRY.spare_at, tl.int32) + 1 + index
-        tl.store(note, length + count, wanted & (index == 0))
+        tl.store(typed(blocks + GEOMETRY.spare_at, tl.int32) + 1, length, wanted & writes & (index == 0))
 
     if targets is not None:
-        wanted &= target >= 0
-        copied = (position + pending * 0, pending * 0, folded, stamp)
-        requests.store_cursor(storage + target * slot_stride * 16, index, copied, wanted)
-        left = tl.max(wanted.to(tl.int32), 1, keep_dims=True) != 0
+        storage += own_layer * layer_stride * 16
+        copied = (tl.where(follows, position, length), pending, folded, stamp)
+        requests.store_cursor(storage + target * slot_stride * 16, index, copied, left & (layer == own_layer))
         while tl.max(left.to(tl.int32)) != 0:
             chosen = lane == tl.min(tl.where(left, lane, LANES))
             left &= ~chosen
             source = storage + tl.sum(tl.where(chosen, slot, 0)) * slot_stride * 16 + GEOMETRY.conv_at
             other = storage + tl.sum(tl.where(chosen, target, 0)) * slot_stride * 16 + GEOMETRY.conv_at
-            requests.move_bytes(other, source, GEOMETRY.size - GEOMETRY.conv_at)
+            requests.move_bytes(other, source, GEOMETRY.spare_at - GEOMETRY.conv_at)
 
 
 @Launcher

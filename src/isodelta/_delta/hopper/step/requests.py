@@ -221,7 +221,7 @@ def admit(
         cursor = load_cursor(own.cursor, exists(storage, slot))
     post(at, 0, own[:5] + (copy.state,))
     fault, after = cursors.admit(
-        cursor, storage.stamp, slot, storage.slot_count, count, drafts, position, target, storage.rows - 64
+        cursor, storage.stamp, slot, storage.slot_count, count, drafts, position, target, storage.max_drafts
     )
     live = (count > 0) & (slot >= 0) & (not fault)
 

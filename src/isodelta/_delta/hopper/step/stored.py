@@ -21,6 +21,7 @@ class Storage(NamedTuple):
     slot_count: Any
     stamp: Any
     group: Any
+    max_drafts: Any
     rows: Any
     gate_width: Any
     state_bytes: Any
