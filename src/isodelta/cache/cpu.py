@@ -1,6 +1,7 @@
 """The cache on the CPU. `extend` runs each slot's open rows through the forward again, followed by the new ones."""
 
 import itertools
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,6 +13,14 @@ from isodelta._delta.call import TILE, Call, GateForm
 from isodelta._delta.history import Cursor, Geometry, Requests
 from isodelta.cache import blocks
 from isodelta.cache.values import Move
+
+# Each is `tensor[index] = value`. All are made before the first, so that running out of memory changes no slot.
+Writes = list[tuple[Tensor, Any, Tensor]]
+
+
+def _apply(writes: Writes) -> None:
+    for tensor, index, value in writes:
+        tensor[index] = value
 
 
 def extend(call: Call, requests: Requests, moves: list[Move]) -> None:
@@ -40,16 +49,18 @@ def extend(call: Call, requests: Requests, moves: list[Move]) -> None:
     ops.run(Call(*tokens, table.new_tensor(offsets), initial, checkpoints=kept, checkpoint_rows=table))
 
     call.out.zero_()
+    writes: Writes = []
     for n, (move, (_, *rows)) in enumerate(zip(moves, sequences, strict=True)):
         stored, end = move.before.length + move.before.pending, move.after.length + move.after.pending
         call.out[move.place] = out[0, offsets[n] + stored - move.before.folded : offsets[n + 1]]
         first = max(stored, move.after.folded)
         for ring, x in zip(rings, rows, strict=True):
-            ring[move.slot, _rows(first, end, geometry.rows)] = x[first - move.before.folded :]
+            writes.append((ring, (move.slot, _rows(first, end, geometry.rows)), x[first - move.before.folded :]))
         for slot, position in ((move.slot, move.after.folded), (move.target, move.position)):
             if slot >= 0 and position > move.before.folded:
-                states[slot] = kept[numbers[n, position]].view_as(states[slot])
-        _move_cursors(parts.cursors[:, :, blocks.owners(geometry, conv=False)], move)
+                writes.append((states, slot, kept[numbers[n, position]].view_as(states[slot])))
+        writes += _moved_cursors(parts.cursors[:, :, blocks.owners(geometry, conv=False)], move)
+    _apply(writes)
 
 
 def _with_open_rows(call: Call, geometry: Geometry, rings: tuple[Tensor, ...], move: Move) -> list[Tensor]:
@@ -70,16 +81,16 @@ def _rows(first: int, end: int, size: int) -> Tensor:
     return torch.arange(first, end, device="cpu") % size
 
 
-def _move_cursors(cursors: Tensor, move: Move) -> None:
-    cursors[move.slot] = cursors.new_tensor(move.after)
-    if move.target >= 0:
-        cursors[move.target] = cursors.new_tensor(Cursor(move.position, 0, move.position, move.after.stamp))
+def _moved_cursors(cursors: Tensor, move: Move) -> Writes:
+    places = (move.slot, move.after), (move.target, Cursor(move.position, 0, move.position, move.after.stamp))
+    return [(cursors, slot, cursors.new_tensor(cursor)) for slot, cursor in places if slot >= 0]
 
 
 def conv(call: ConvCall, requests: Requests, moves: list[Move], y: Tensor) -> None:
     geometry, parts = requests.geometry, blocks.parts(requests.storage, requests.geometry)
     ring, size, lag = parts.conv.movedim(2, 1), geometry.conv_rows, geometry.conv_width - 1
     y.zero_()
+    writes: Writes = []
     for move in moves:
         x, stored = call.x[move.place], move.before.length + move.before.pending
         old = blocks.by_channel(ring[move.slot, _rows(stored - size, stored, size)], geometry)
@@ -90,22 +101,25 @@ def conv(call: ConvCall, requests: Requests, moves: list[Move], y: Tensor) -> No
         for slot, count, end in ((move.slot, size, stored + len(x)), (move.target, lag, move.position)):
             if slot >= 0:
                 last = inputs[: end - (stored - size)][-count:]
-                ring[slot, _rows(end - count, end, size)] = blocks.by_head(last, geometry)
-        _move_cursors(parts.cursors[:, :, blocks.owners(geometry, conv=True)], move)
+                writes.append((ring, (slot, _rows(end - count, end, size)), blocks.by_head(last, geometry)))
+        writes += _moved_cursors(parts.cursors[:, :, blocks.owners(geometry, conv=True)], move)
+    _apply(writes)
 
 
 def commit(
     storage: Tensor, geometry: Geometry, slots: Tensor, counts: Tensor, positions: Tensor | None, targets: Tensor | None
 ) -> None:
     cursors, live = blocks.cursors(storage, geometry), slots >= 0
-    in_use = cursors[:, slots[live], :, :, :2].any(-1)
-    cursors[:, slots[live], :, :, 0] += counts[live].int()[:, None, None] * in_use
-    cursors[:, slots[live], :, :, 1] = 0
+    moved = cursors[:, slots[live]]
+    moved[..., 0] += counts[live].int()[:, None, None] * moved[..., :2].any(-1)
+    moved[..., 1] = 0
+    writes: Writes = [(cursors, (slice(None), slots[live]), moved)]
     if positions is not None and targets is not None:
-        copy(storage, slots, targets)
-        live &= targets >= 0
-        in_use = cursors[:, targets[live], :, :, 0] > 0
-        cursors[:, targets[live], :, :, 0] = positions[live].int()[:, None, None] * in_use
+        forked, places = moved[:, targets[live] >= 0], live & (targets >= 0)
+        forked[..., 0] = positions[places].int()[:, None, None] * (forked[..., 0] > 0)
+        index = slice(None), targets[places]
+        writes += [(storage, index, storage[:, slots[places]]), (cursors, index, forked)]
+    _apply(writes)
 
 
 def copy(storage: Tensor, source: Tensor, target: Tensor) -> None:

@@ -1,6 +1,7 @@
 """The forward's launches."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -26,15 +27,22 @@ class Decayed(NamedTuple):
     decays: Tensor
 
 
-def forward(call: Call, short: bool = False) -> None:
-    """`short` sequences have too few tiles for a pipeline, whose buffers would keep other blocks off the SM."""
+def forward(call: Call) -> None:
+    allocated(call)()
+
+
+def allocated(call: Call, short: bool = False) -> Callable[[], None]:
+    """The call's launches, which need no more memory.
+
+    `short` sequences have too few tiles for a pipeline, whose buffers would keep other blocks off the SM.
+    """
     batch, length, heads, key_dim = call.q.shape
     _, _, v_heads, value_dim = call.v.shape
     if batch == 0:
-        return
+        return lambda: None
     q, k, v = map(readable, (call.q, call.k, call.v))
     out = call.out if addressable(call.out) else call.out.new_empty(call.out.shape)
-    sequence_table, tile_table = make_plan(call)
+    sequence_table, tile_table = _tables(call)
 
     decays = make_decays(call, tile_table) if call.per_channel else None
     windows, size = _cut_windows(call, sum(x.nbytes for x in (sequence_table, tile_table, decays) if x is not None))
@@ -52,19 +60,24 @@ def forward(call: Call, short: bool = False) -> None:
     pool_strides = [stride for x in pools for stride in _pool_strides(x, v_heads // heads)]
     gpu, inputs = config.gpu_of(q.device), gate_inputs(call)
     blocks = config.chain(gpu, q.dtype, key_dim, value_dim, call.per_channel, call.sequences * v_heads)
-    for window in range(windows):
-        run_prepare(call, q, k, *inputs, (matrices, scales, None), decayed, tile_table, window * size, size)
-        _chain(
-            ((call.sequences + 2) * v_heads * math.ceil(value_dim / blocks.width), 1, 1),
-            *(*rows, matrices, scales, sequence_table, carry, *by_channel, *pools),
-            *(call.checkpoint_rows, first_stride(call.checkpoint_rows), _rows(call.checkpoints), *strides),
-            *(length, v_heads, v_heads // heads, window, size, windows - 1, *pool_strides),
-            *(key_dim, value_dim, blocks.width, 1 if short else blocks.stages),
-            num_warps=blocks.warps,
-            num_stages=1,
-        )
-    if out is not call.out:
-        call.out.copy_(out)
+
+    def launch() -> None:
+        _fill_tables(call, sequence_table, tile_table)
+        for window in range(windows):
+            run_prepare(call, q, k, *inputs, (matrices, scales, None), decayed, tile_table, window * size, size)
+            _chain(
+                ((call.sequences + 2) * v_heads * math.ceil(value_dim / blocks.width), 1, 1),
+                *(*rows, matrices, scales, sequence_table, carry, *by_channel, *pools),
+                *(call.checkpoint_rows, first_stride(call.checkpoint_rows), _rows(call.checkpoints), *strides),
+                *(length, v_heads, v_heads // heads, window, size, windows - 1, *pool_strides),
+                *(key_dim, value_dim, blocks.width, 1 if short else blocks.stages),
+                num_warps=blocks.warps,
+                num_stages=1,
+            )
+        if out is not call.out:
+            call.out.copy_(out)
+
+    return launch
 
 
 def make_scratch(call: Call, size: int) -> tuple[Tensor, Tensor]:
@@ -119,18 +132,24 @@ def run_prepare(
 
 
 def make_plan(call: Call) -> tuple[Tensor, Tensor]:
-    batch, length = call.q.shape[:2]
-    count = call.sequences
-    tile_count = batch * length // TILE + count
-    sequence_table = call.q.new_empty((count + 2, plan.SEQUENCE_FIELDS.value), dtype=torch.int64)
-    tile_table = sequence_table.new_empty((tile_count, plan.TILE_FIELDS.value))
+    _fill_tables(call, *(tables := _tables(call)))
+    return tables
+
+
+def _tables(call: Call) -> tuple[Tensor, Tensor]:
+    tile_count = math.prod(call.q.shape[:2]) // TILE + call.sequences
+    sequence_table = call.q.new_empty((call.sequences + 2, plan.SEQUENCE_FIELDS.value), dtype=torch.int64)
+    return sequence_table, sequence_table.new_empty((tile_count, plan.TILE_FIELDS.value))
+
+
+def _fill_tables(call: Call, sequence_table: Tensor, tile_table: Tensor) -> None:
+    length, count, tile_count = call.q.shape[1], call.sequences, len(tile_table)
     indices = (call.cu_seqlens, call.initial_slots, call.final_slots)
     _plan(
         ((tile_count + 1) // plan.BLOCK.value + 1, 1, 1),
         *(sequence_table, tile_table, *indices, call.spans, *map(first_stride, indices)),
         *(_rows(call.initial), _rows(call.final), count, length, tile_count),
     )
-    return sequence_table, tile_table
 
 
 def _cut_windows(call: Call, used: int) -> tuple[int, int]:

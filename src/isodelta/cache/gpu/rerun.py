@@ -44,6 +44,16 @@ def extend(job: Extend) -> None:
     spans = [records.new_empty(count, 2) for _ in range(2)]
     marks = [records.new_empty(tokens // TILE.value + count) for tokens in (count * room, rows * length)]
 
+    states = blocks.plain_states(blocks.parts(batch.storage, geometry).state, geometry)
+    tokens = (all_q, all_k, all_v, *blocks.split_gates(all_gates, geometry), all_out)
+    parts = [Call(*tokens, call.scale, call.normalize, GateForm()), dataclasses.replace(call, q=q, k=k, v=v, out=out)]
+    launches = []
+    for i, part in enumerate(parts[: 1 + bodies]):
+        part.initial, part.initial_slots, part.spans = states, records[:, i], spans[i]
+        part.checkpoints, part.checkpoint_rows = states, marks[i]
+        launches.append(forward.allocated(part, short=i == 0))
+
+    # Nothing is allocated from here on, so running out of memory leaves the slots as they were.
     form = call.gates
     gather(
         (count * heads, 1, 1), records, *spans, *marks, all_q, all_k, all_v, all_gates, room, int(bodies),
@@ -53,13 +63,8 @@ def extend(job: Extend) -> None:
         form.dt_bias, *(*(() if form.dt_bias is None else form.dt_bias.stride()), 0, 0)[:2],
         forward.as_float(form.lower_bound), forward.as_float(form.beta_scale), geometry,
     )  # fmt: skip
-    states = blocks.plain_states(blocks.parts(batch.storage, geometry).state, geometry)
-    tokens = (all_q, all_k, all_v, *blocks.split_gates(all_gates, geometry), all_out)
-    parts = [Call(*tokens, call.scale, call.normalize, GateForm()), dataclasses.replace(call, q=q, k=k, v=v, out=out)]
-    for i, part in enumerate(parts[: 1 + bodies]):
-        part.initial, part.initial_slots, part.spans = states, records[:, i], spans[i]
-        part.checkpoints, part.checkpoint_rows = states, marks[i]
-        forward.forward(part, short=i == 0)
+    for launch in launches:
+        launch()
     scatter(
         (count * v_heads, 1, 1), records, all_out, room, out, *forward.row_strides(out), int(call.cu_seqlens is None),
         batch.storage, *requests.outer_strides(batch.storage), v_heads, geometry,
