@@ -14,11 +14,25 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
 import isodelta
-from isodelta._tools import bench, contenders, decoding, demo, info, parity, records, report, workloads
+from isodelta._tools import (
+    bench,
+    contenders,
+    decoding,
+    demo,
+    info,
+    parity,
+    probes,
+    records,
+    report,
+    selftest,
+    stress,
+    workloads,
+)
 
 # The GPU's cells would keep a CPU busy for hours.
 CPU_HEADS = [(4, 16), (16, 32)]
 CPU_LENGTHS = ["1x256", "1x2048", "8x256"]
+DTYPES = ("bfloat16", "float16", "float32")
 NORMALIZE = {"both": (True, False), "on": (True,), "off": (False,)}
 
 
@@ -46,6 +60,8 @@ def _parser() -> argparse.ArgumentParser:
         ("demo", _demo, "run the gated delta rule, and check its accuracy, bits and speed"),
         ("bench", _bench, "time a delta rule beside the other libraries that are installed"),
         ("parity", _parity, "find where a model's decode stops having the bits of its training forward"),
+        ("selftest", _selftest, "check every kernel against its oracle and its recorded bits"),
+        ("stress", _stress, "run random batches from several threads on a loaded GPU, and compare their bits"),
         ("info", _info, "print the fingerprint and what else a bug report needs"),
     ):
         subparsers[name] = commands.add_parser(name, help=summary, description=summary)
@@ -53,9 +69,24 @@ def _parser() -> argparse.ArgumentParser:
         if name != "info":
             subparsers[name].add_argument("--device", type=_device, help="cpu, cuda or cuda:N (default: a GPU if any)")
 
+    jobs = min(8, os.cpu_count() or 1)
+    add = subparsers["selftest"].add_argument
+    add("--only", nargs="+", choices=probes.PROBES, metavar="PROBE", help=", ".join(probes.PROBES))
+    add("--jobs", type=_positive, default=jobs, metavar="N", help=f"threads that compile at once (default: {jobs})")
+    add("--record", action="store_true", help="if all pass, add their digests to those that the package holds")
+
+    add = subparsers["stress"].add_argument
+    add("--calls", type=_positive, metavar="N", help="default: 100000 on a GPU, and 200 on a CPU")
+    add("--sequences", type=_positive, default=40, metavar="N", help="the most in a batch (default: 40)")
+    add("--rule", choices=workloads.RULES, default="gdn", help="default: gdn")
+    add("--heads", type=_heads, default=(2, 6), metavar="H/HV", help="default: 2/6")
+    add("--head-size", type=_pair, default=(128, 128), metavar="K/V", help="default: 128/128")
+    add("--dtype", choices=DTYPES, default="bfloat16", help="default: bfloat16")
+    add("--seed", type=int, default=0, help="default: 0")
+
     add = subparsers["parity"].add_argument
     add("model", metavar="MODEL", help="a causal language model of transformers: a folder, or a name on the Hub")
-    add("--dtype", choices=("auto", "bfloat16", "float16", "float32"), default="auto", help="default: as saved")
+    add("--dtype", choices=("auto", *DTYPES), default="auto", help="default: as saved")
     add = subparsers["parity"].add_mutually_exclusive_group().add_argument
     add("--text", help="what to run, through the model's tokenizer (default: random tokens)")
     add("--length", type=_positive, default=80, metavar="N", help="how many random tokens (default: 80)")
@@ -68,10 +99,9 @@ def _parser() -> argparse.ArgumentParser:
     add("--heads", nargs="+", type=_heads, metavar="H/HV", help="key and value heads, such as 16/32")
     add("--lengths", nargs="+", type=_lengths, metavar="BATCH", help="such as 4x8192, 100+37+2000 or ragged")
     add("--head-sizes", nargs="+", type=_pair, default=[(128, 128)], metavar="K/V", help="default: 128/128")
-    add("--dtype", choices=("bfloat16", "float16", "float32"), default="bfloat16", help="default: bfloat16")
+    add("--dtype", choices=DTYPES, default="bfloat16", help="default: bfloat16")
     add("--normalize", choices=NORMALIZE, default="both", help="whether the call normalises q and k (default: both)")
     add = subparsers["bench"].add_argument_group("compiling").add_argument
-    jobs = min(8, os.cpu_count() or 1)
     add("--jobs", type=_positive, default=jobs, metavar="N", help=f"processes that compile at once (default: {jobs})")
     add("--compile-only", action="store_true", help="fill the libraries' disk caches, and time nothing")
     add = subparsers["bench"].add_argument_group("files").add_argument
@@ -122,6 +152,21 @@ def _demo(args: argparse.Namespace, console: Console) -> int:
     device = _chosen_device(args)
     with torch.cuda.device(device if device.type == "cuda" else -1):
         return 0 if demo.run(device, console) else 1
+
+
+def _selftest(args: argparse.Namespace, console: Console) -> int:
+    names = list(dict.fromkeys(args.only or probes.PROBES))
+    return 0 if selftest.run(_chosen_device(args), names, args.jobs, args.record, console) else 1
+
+
+def _stress(args: argparse.Namespace, console: Console) -> int:
+    device = _chosen_device(args)
+    settings = stress.Settings(args.rule, *args.heads, *args.head_size, getattr(torch, args.dtype), device)
+    calls = args.calls or (100_000 if device.type == "cuda" else 200)
+    try:
+        return 0 if stress.run(settings, calls, args.sequences, args.seed, console) else 1
+    except ValueError as error:
+        raise UsageError(error) from error
 
 
 def _parity(args: argparse.Namespace, console: Console) -> int:

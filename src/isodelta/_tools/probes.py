@@ -1,0 +1,202 @@
+"""Small calls on fixed inputs, which together launch every kernel: for the self-test, digests and sanitizers."""
+
+import itertools
+import math
+import random
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+import isodelta
+from isodelta import reference
+from isodelta.compat import fla, sglang
+
+Tensors = Sequence[Tensor]
+BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+LENGTHS = [130, 0, 1, 67]
+
+
+class Draw:
+    """Tensors of multiples of 1/64 in [-2, 2), which owe nothing to torch's generators or to rounding."""
+
+    def __init__(self, seed: str, device: torch.device) -> None:
+        self.bytes, self.device = random.Random(seed).randbytes, device
+
+    def __call__(self, *shape: int, dtype: torch.dtype = BF16) -> Tensor:
+        values = torch.frombuffer(bytearray(self.bytes(math.prod(shape))), dtype=torch.int8)
+        return (values.view(shape).to(dtype) / 64).to(self.device)
+
+    def indices(self, values: Sequence[int]) -> Tensor:
+        return torch.tensor(values, dtype=torch.int32, device=self.device)
+
+    def offsets(self, lengths: Sequence[int]) -> Tensor:
+        return self.indices([0, *itertools.accumulate(lengths)])
+
+
+class Probe(NamedTuple):
+    inputs: Tensors
+    ours: Callable[..., Any]
+    oracle: Callable[..., Any] | None  # None where it would take too long
+    differentiable: bool = True
+
+
+def _named(name: str, inputs: Tensors, **options: Any) -> Probe:
+    return Probe(inputs, partial(getattr(isodelta, name), **options), partial(getattr(reference, name), **options))
+
+
+def _tokens(draw: Draw, rule: str, count: int, sizes: tuple[int, int], dtype: torch.dtype) -> list[Tensor]:
+    """q, k, v, the logits g and beta, A_log and dt_bias, for one key head and two value heads."""
+    gate = (2, sizes[0]) if rule == "kimi_delta_attention" else (2,)
+    shapes = (1, sizes[0]), (1, sizes[0]), (2, sizes[1]), gate, (2,)
+    return [*(draw(1, count, *x, dtype=dtype) for x in shapes), draw(2, dtype=FP32) - 3, draw(*gate, dtype=FP32)]
+
+
+def _rule(
+    draw: Draw, rule: str, sizes: tuple[int, int] = (128, 128), dtype: torch.dtype = BF16,
+    lengths: Sequence[int] = LENGTHS, **options: Any,
+) -> Probe:  # fmt: skip
+    options |= {"cu_seqlens": draw.offsets(lengths), "output_final_state": True}
+
+    def call(library: Any, *x: Tensor) -> Any:
+        return getattr(library, rule)(*x[:5], gates=isodelta.Gates(*x[5:7]), initial_state=x[7], **options)
+
+    inputs = [*_tokens(draw, rule, sum(lengths), sizes, dtype), draw(len(lengths), 2, *sizes, dtype=FP32)]
+    return Probe(inputs, partial(call, isodelta), partial(call, reference) if sum(lengths) < 500 else None)
+
+
+def _cache(draw: Draw, rule: str, sizes: tuple[int, int] = (128, 128)) -> Probe:
+    """Two histories of 200 tokens through a prefill, a fork, decodes over a tile's end, a verify and a last chunk."""
+    slots, spare = draw.indices([2, 0]), draw.indices([1, 3])
+
+    def ours(*x: Tensor) -> Any:
+        kind = "kda" if rule == "kimi_delta_attention" else "gdn"
+        cache = isodelta.StateCache(4, 1, 2, *sizes, dtype=BF16, device=draw.device, rule=kind, conv_width=4)
+        rows = [y.view(2, 200, *y.shape[2:]) for y in (*x[:5], x[7])]
+
+        def extend(slots: Tensor, start: int, stop: int, drafts: int = 0) -> tuple[Tensor, Tensor]:
+            *tokens, raw = (y[:, start:stop] for y in rows)
+            convolved = cache.conv(raw, x[8], None, slots, drafts=drafts)
+            return cache.extend(*tokens, slots, drafts=drafts, gates=isodelta.Gates(*x[5:7])), convolved
+
+        parts = [extend(spare, 0, 62)]
+        cache.copy(spare, slots)
+        cache.reset(spare)
+        parts += [extend(slots, i, i + 1) for i in range(62, 66)]
+        extend(slots, 66, 70, drafts=4)
+        cache.commit(slots, draw.indices([0, 0]))
+        parts += [extend(slots, 66, 70, drafts=4), extend(slots, 70, 200)]
+        return [torch.cat(part, 1) for part in zip(*parts, strict=True)]
+
+    def oracle(*x: Tensor) -> Any:
+        *tokens, raw = (y.view(2, 200, *y.shape[2:]) for y in (*x[:5], x[7]))
+        out, _ = getattr(reference, rule)(*tokens, gates=isodelta.Gates(*x[5:7]))
+        return out, reference.causal_conv1d(raw, x[8])[0]
+
+    channels = 2 * sum(sizes)
+    return Probe(
+        [*_tokens(draw, rule, 400, sizes, BF16), draw(1, 400, channels), draw(channels, 4)], ours, oracle, False
+    )
+
+
+def _pools(draw: Draw) -> Probe:
+    """The adapters' prefill with checkpoints, recurrent decode and convolution, on an engine's own states."""
+    offsets, slots = draw.offsets([70, 3]), draw.indices([0, 1])
+    options: dict[str, Any] = {"cu_seqlens": offsets, "use_qk_l2norm_in_kernel": True}
+
+    def ours(*x: Tensor) -> Any:
+        pool, history = x[5].mT.contiguous(), x[6].new_zeros(2, 64, 3)
+        out, _, _ = sglang.chunk_gated_delta_rule(*x[:5], initial_state=pool, initial_state_indices=slots, **options)
+        stepped, _ = fla.fused_recurrent_gated_delta_rule(*x[:4], beta=x[4], initial_state=x[5], **options)
+        return out, pool.mT, stepped, sglang.causal_conv1d_update(x[6].mT, history, x[7]).mT
+
+    def oracle(*x: Tensor) -> Any:
+        out, state = reference.gated_delta_rule(*x[:5], cu_seqlens=offsets, initial_state=x[5], output_final_state=True)
+        return out, state, out, reference.causal_conv1d(*x[6:])[0]
+
+    q, k, v, g, beta = _tokens(draw, "gated_delta_rule", 73, (32, 32), BF16)[:5]
+    inputs = q, k, v, -g.abs() / 16, beta.abs() / 2, draw(2, 2, 32, 32, dtype=FP32), draw(2, 3, 64), draw(64, 4)
+    return Probe(inputs, ours, oracle, False)
+
+
+def _convolution(draw: Draw) -> Probe:
+    options = {"activation": "silu", "cu_seqlens": draw.offsets(LENGTHS), "output_final_state": True}
+
+    def call(library: Any, *x: Tensor) -> Any:
+        return library.causal_conv1d(*x[:3], initial_state=x[3], **options)
+
+    inputs = draw(1, sum(LENGTHS), 600), draw(600, 4), draw(600), draw(len(LENGTHS), 600, 3)
+    return Probe(inputs, partial(call, isodelta), partial(call, reference))
+
+
+def _rotation(draw: Draw) -> Probe:
+    grid = (2, 8), (3, 12), (5, 12)
+    tables = isodelta.Rope3DTables(*(draw(*shape, dtype=FP32) / 2 for shape in grid for _ in ("cos", "sin")))
+
+    def call(library: Any, *x: Tensor) -> Any:
+        return *library.rope_3d(*x[:2], tables), *library.rope_3d(
+            *x[:2], tables, q_norm_weight=x[2], k_norm_weight=x[3]
+        )
+
+    inputs = draw(1, 2, 3, 5, 2, 64), draw(1, 2, 3, 5, 2, 64), draw(64), draw(64)
+    return Probe(inputs, partial(call, isodelta), partial(call, reference))
+
+
+def _norms(draw: Draw, rows: int, width: int) -> Probe:
+    def call(library: Any, x: Tensor, other: Tensor, weight: Tensor) -> Any:
+        plain = library.l2norm(x), library.rms_norm(x, weight), library.gated_rms_norm(x, other, weight)
+        return *plain, *library.add_rms_norm(x, other, weight)
+
+    return Probe((draw(rows, width), draw(rows, width), draw(width)), partial(call, isodelta), partial(call, reference))
+
+
+def _families(draw: Draw) -> Probe:
+    def ours(x: Tensor, weight: Tensor) -> Any:
+        return [isodelta.rms_norm(x, weight, family=name) for name in ("serving_no_residual", "serving_residual_tree")]
+
+    return Probe((draw(5, 3000), draw(3000)), ours, lambda *x: [reference.rms_norm(*x)] * 2, False)
+
+
+def _linear(draw: Draw) -> Probe:
+    return Probe((draw(300, 200), draw(136, 200), draw(136)), isodelta.linear, torch.nn.functional.linear)
+
+
+_GDN, _KDA = {"rule": "gated_delta_rule"}, {"rule": "kimi_delta_attention"}
+PROBES: dict[str, Callable[[Draw], Probe]] = {
+    "gdn": partial(_rule, **_GDN),
+    "gdn_fp16": partial(_rule, **_GDN, dtype=FP16),
+    "gdn_fp32": partial(_rule, **_GDN, sizes=(32, 48), dtype=FP32),
+    "gdn_96x192": partial(_rule, **_GDN, sizes=(96, 192)),
+    # On Hopper the number of streams picks the shape of cluster.
+    **{f"gdn_{n}_sequences": partial(_rule, **_GDN, lengths=[150] * n) for n in (14, 30, 66)},
+    "gdn_split": partial(_rule, **_GDN, split_time=64),
+    "gdn_split_32x48": partial(_rule, **_GDN, sizes=(32, 48), split_time=64),
+    "gdn_cache": partial(_cache, **_GDN),
+    "gdn_cache_32x48": partial(_cache, **_GDN, sizes=(32, 48)),
+    "kda": partial(_rule, **_KDA),
+    "kda_32x48": partial(_rule, **_KDA, sizes=(32, 48)),
+    "kda_cache": partial(_cache, **_KDA),
+    "pools": _pools,
+    "convolution": _convolution,
+    "norms": partial(_norms, rows=70, width=128),
+    "norms_odd": partial(_norms, rows=5, width=3001),
+    "norms_wide": partial(_norms, rows=3, width=40000),
+    "norms_wide_odd": partial(_norms, rows=3, width=40001),
+    "norm_families": _families,
+    "rotation": _rotation,
+    "linear": _linear,
+}
+
+
+def results(name: str, device: torch.device, *, oracle: bool = False) -> list[Tensor] | None:
+    """The outputs and then the gradients. With `oracle` they are in float64, or None if the probe has none."""
+    probe = PROBES[name](draw := Draw(name, device))
+    if (call := probe.oracle if oracle else probe.ours) is None:
+        return None
+    inputs = [(x.double() if oracle else x).requires_grad_(probe.differentiable) for x in probe.inputs]
+    outputs = [result] if isinstance(result := call(*inputs), Tensor) else list(result)
+    if probe.differentiable:
+        outputs += torch.autograd.grad(outputs, inputs, [draw(*x.shape, dtype=x.dtype) for x in outputs])
+    return [x.detach() for x in outputs]
