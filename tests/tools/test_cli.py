@@ -177,6 +177,16 @@ def test_backward(device, capsys):
     assert "--backward is not timed for flashinfer" in refusal(capsys, "bench", *options, "--libraries", "flashinfer")
 
 
+def test_untuned_shapes_views_and_eager_calls(capsys):
+    options = ["--device", "cpu", "--libraries", "isodelta", "--normalize", "on", "--head-sizes", "16/8", "--untuned"]
+    assert cli.main(["bench", *options, "--strided", "--mode", "eager", "--heads", "3", "--output", "out.jsonl"]) == 0
+    assert "slices of one projection; eager calls" in " ".join(capsys.readouterr().out.split())
+    results = list(records.read(Path("out.jsonl")))
+    assert [result.cell.lengths for result in results] == [(1,), (17,), (63,), (65,), (500,), (3000,)]
+    assert all(result.cell.strided and result.relative_error < 0.005 for result in results)
+    assert workloads.lengths_name(cli._lengths(name := workloads.UNTUNED_LENGTHS[-1])) == name
+
+
 def test_decode(device, capsys):
     options = ["--device", str(device), "--decode", "--heads", "1/2", "--normalize", "on", "--lengths"]
     assert cli.main(["bench", *options, "2x1", "3x4", "--libraries", "isodelta", "--output", "out.jsonl"]) == 0

@@ -92,7 +92,7 @@ def _start(device: torch.device) -> None:
 
 
 def _inputs(cell: Cell, device: torch.device) -> workloads.Prefill:
-    return workloads.prefill(
+    w = workloads.prefill(
         list(cell.lengths),
         cell.heads,
         cell.v_heads,
@@ -103,6 +103,9 @@ def _inputs(cell: Cell, device: torch.device) -> workloads.Prefill:
         device=device,
         per_channel=cell.operation == workloads.RULES["kda"],
     )
+    if cell.strided:
+        w.stride()
+    return w
 
 
 def _warm(cell: Cell, library: str, device: torch.device) -> str | None:
@@ -133,6 +136,9 @@ def _bind(w: workloads.Prefill, library: str, cell: Cell) -> tuple[Bound, int]:
         d = decoding.decode(w)
         return decoding.DECODERS[library](d), d.calls
     forward = LIBRARIES[library].bind(w)
+    if cell.mode == "compiled":
+        torch.compiler.reset()  # or earlier cells would use up the recompiles, and leave this one eager
+        forward = torch.compile(forward)
     if not cell.backward:
         return forward, 4
     leaves, d_out = [x.requires_grad_() for x in (w.q, w.k, w.v, w.g, w.beta, w.state)], torch.randn_like(w.v)
@@ -159,9 +165,13 @@ def _figures(w: workloads.Prefill, library: str, cell: Cell) -> dict[str, Any]:
     error = _relative_error(call(), w)
     if not math.isfinite(error):
         return {"failure": "its output is not finite"}
+    if cell.mode != "graph" and w.q.is_cuda:
+        us = timing.wall_us(call, 10)
+    else:
+        us = timing.busy_us(call) if profiled else timing.device_us(call, w.q.device, calls)
     return {
         "library_version": str(getattr(sys.modules[LIBRARIES[library].package], "__version__", "unknown")),
-        "us": round(timing.busy_us(call) if profiled else timing.device_us(call, w.q.device, calls), 2),
+        "us": round(us, 2),
         "peak_bytes": _peak_bytes(call) if profiled else None,
         "host_us": round(timing.host_us(call, calls=9), 1) if w.q.is_cuda else None,
         "relative_error": round(error, 9),

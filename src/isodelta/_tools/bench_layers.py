@@ -5,7 +5,6 @@ import copy
 import functools
 import importlib.util
 import statistics
-import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,18 +18,6 @@ from isodelta.integrations.transformers import enable
 BF16: dict[str, Any] = {"device": "cuda", "dtype": torch.bfloat16}
 WEIGHTS = [(8192, 2048), (4096, 2048), (32, 2048), (2048, 4096)]  # of a Qwen3.5 layer
 BATCHES = (1, 8, 64)
-
-
-def wall_us(call: Callable[[], object], calls: int) -> float:
-    """Of eager calls back to back, so the host's time or the GPU's, whichever is longer. The median of three runs."""
-    times = []
-    for _ in range(4):  # the first compiles
-        start = time.perf_counter()
-        for _ in range(calls):
-            call()
-        torch.cuda.synchronize()
-        times.append((time.perf_counter() - start) * 1e6 / calls)
-    return statistics.median(times[1:])
 
 
 def _each(linear: Callable[..., Tensor], x: Tensor, weights: Tensor) -> None:
@@ -125,14 +112,14 @@ def contenders(x: Tensor) -> dict[str, tuple[torch.nn.Module, Any]]:
 
 def _row(layer: Any, config: Any, x: Tensor) -> list[str]:
     inference, training = passes(layer, x)
-    cells = [f"{wall_us(inference, 10):.0f}"]
+    cells = [f"{timing.wall_us(inference, 10):.0f}"]
     try:
-        cells.append(f"{wall_us(training, 10):.0f}")
+        cells.append(f"{timing.wall_us(training, 10):.0f}")
     except RuntimeError as error:  # FLA refuses its backward on some releases of Triton
         cells.append(str(error).partition(". ")[0])
     with torch.no_grad():
         for batch in BATCHES:
-            cells.append(f"{wall_us(_decode_step(layer, config, x[0, :batch, None]), 64):.0f}" if config else "")
+            cells.append(f"{timing.wall_us(_decode_step(layer, config, x[0, :batch, None]), 64):.0f}" if config else "")
     return cells
 
 

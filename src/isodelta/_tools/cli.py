@@ -33,6 +33,7 @@ from isodelta._tools import (
 CPU_HEADS = [(4, 16), (16, 32)]
 CPU_LENGTHS = ["1x256", "1x2048", "8x256"]
 DTYPES = ("bfloat16", "float16", "float32")
+MODES = ("graph", "eager", "compiled")
 NORMALIZE = {"both": (True, False), "on": (True,), "off": (False,)}
 
 
@@ -98,6 +99,9 @@ def _parser() -> argparse.ArgumentParser:
     add("--libraries", nargs="+", choices=contenders.LIBRARIES, metavar="NAME", help=", ".join(contenders.LIBRARIES))
     add("--heads", nargs="+", type=_heads, metavar="H/HV", help="key and value heads, such as 16/32")
     add("--lengths", nargs="+", type=_lengths, metavar="BATCH", help="such as 4x8192, 100+37+2000 or ragged")
+    add("--untuned", action="store_true", help="default to heads and lengths that no kernel was tuned on")
+    add("--strided", action="store_true", help="pass q, k and v as slices of one projection")
+    add("--mode", choices=MODES, default="graph", help="the GPU's time alone (default), or whole calls with the host's")
     add("--head-sizes", nargs="+", type=_pair, default=[(128, 128)], metavar="K/V", help="default: 128/128")
     add("--dtype", choices=DTYPES, default="bfloat16", help="default: bfloat16")
     add("--normalize", choices=NORMALIZE, default="both", help="whether the call normalises q and k (default: both)")
@@ -248,6 +252,8 @@ def _tasks(args: argparse.Namespace, device: torch.device) -> list[bench.Task]:
         raise UsageError(f"--rule {args.rule} is not timed for {', '.join(without)}")
     if args.backward and args.decode:
         raise UsageError("--decode has no --backward")
+    if args.decode and args.mode == "compiled":
+        raise UsageError("--decode has no --mode compiled")
     if args.backward or args.decode:
         flag, able = ("--backward", contenders.TRAINING) if args.backward else ("--decode", tuple(decoding.DECODERS))
         if args.libraries and (without := [name for name in libraries if name not in able]):
@@ -265,13 +271,17 @@ def _tasks(args: argparse.Namespace, device: torch.device) -> list[bench.Task]:
         )
         if any(len(set(lengths)) > 1 for lengths in args.lengths or ()):
             raise UsageError("--decode needs sequences of one length, such as 32x1 or 32x4")
+    heads = gpu_heads if on_gpu else CPU_HEADS
+    if args.untuned:
+        heads = workloads.UNTUNED_HEADS
+        batches = decoding.UNTUNED_BATCHES if args.decode else workloads.UNTUNED_LENGTHS[: None if on_gpu else 6]
     grid = itertools.product(
-        args.heads or (gpu_heads if on_gpu else CPU_HEADS),
+        args.heads or heads,
         args.head_sizes,
         args.lengths or map(_lengths, batches),
         NORMALIZE[args.normalize],
     )
-    kind = workloads.RULES[args.rule], args.backward, args.decode
+    kind = workloads.RULES[args.rule], args.backward, args.decode, args.strided, args.mode
     cells = [
         records.Cell(heads, v_heads, key_dim, value_dim, args.dtype, lengths, normalize, *kind)
         for (heads, v_heads), (key_dim, value_dim), lengths, normalize in grid

@@ -19,6 +19,7 @@ from isodelta._tools.workloads import Prefill
 
 SLOTS, MOST_CALLS = 512, 128
 HEADS, BATCHES = [(16, 32)], [f"{n}x{tokens}" for tokens in (1, 4) for n in (1, 8, 32, 128, 256)]
+UNTUNED_BATCHES = ["3x1", "17x1", "65x1", "5x2", "17x3", "40x7"]
 
 
 @dataclass

@@ -25,6 +25,8 @@ class Cell:
     operation: str = "gated_delta_rule"
     backward: bool = False
     decode: bool = False
+    strided: bool = False
+    mode: str = "graph"  # or "eager", "compiled"
 
 
 @dataclass(frozen=True)

@@ -59,6 +59,7 @@ def panels(records: Iterable[Record]) -> list[Panel]:
         rule = "KDA, " if cell.operation == RULES["kda"] else ""
         title = f"{rule}{record.device}, {cell.dtype}, K = {cell.key_dim}, V = {cell.value_dim}: {inputs}"
         title += "; forward and backward" * cell.backward + "; decode and verify" * cell.decode
+        title += "; slices of one projection" * cell.strided + f"; {cell.mode} calls" * (cell.mode != "graph")
         found.setdefault(title, Panel(title)).rows.setdefault(cell, {})[record.library] = record
     return list(found.values())
 

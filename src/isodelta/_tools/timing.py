@@ -26,6 +26,18 @@ def graph_us(call: Callable[[], object], calls: int = 4, replays: int = 9) -> fl
     return statistics.median(a.elapsed_time(b) for a, b in itertools.pairwise(marks)) * 1e3 / calls
 
 
+def wall_us(call: Callable[[], object], calls: int) -> float:
+    """Of eager calls back to back, so the host's time or the GPU's, whichever is longer. The median of three runs."""
+    times = []
+    for _ in range(4):  # the first compiles
+        start = time.perf_counter()
+        for _ in range(calls):
+            call()
+        torch.cuda.synchronize()
+        times.append((time.perf_counter() - start) * 1e6 / calls)
+    return statistics.median(times[1:])
+
+
 def busy_us(call: Callable[[], object], calls: int = 5) -> float:
     """The time for which any kernel runs. It serves calls that a graph cannot capture."""
     call()

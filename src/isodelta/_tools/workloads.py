@@ -20,6 +20,9 @@ LENGTHS = {
     "8x1024": [1024] * 8,
     "ragged": [6151, 37, 2980, 411, 1, 3333, 1290, 64, 905, 1212],
 }
+# What no kernel was tuned on. The last two batches are a thousand short sequences, and one long among many short.
+UNTUNED_HEADS = [(3, 3), (2, 6), (12, 24), (30, 30)]
+UNTUNED_LENGTHS = ["1", "17", "63", "65", "500", "3000", "262144", "500x9+500x50", "100x20+30000+100x20"]
 
 
 @dataclass
@@ -37,6 +40,13 @@ class Prefill:
     @property
     def rule(self) -> str:
         return "kda" if self.g.ndim == 4 else "gdn"
+
+    def stride(self) -> None:
+        """Make q, k and v slices of one projection, as a model passes them."""
+        parts = torch.cat([x.flatten(2) for x in (self.q, self.k, self.v)], 2)
+        sizes = [x.shape[2:] for x in (self.q, self.k, self.v)]
+        slices = parts.split([size.numel() for size in sizes], 2)
+        self.q, self.k, self.v = (x.unflatten(2, size) for x, size in zip(slices, sizes, strict=True))
 
 
 def prefill(
@@ -78,7 +88,9 @@ def lengths_name(lengths: Sequence[int]) -> str:
     """The form in which the command line takes and shows a batch's lengths."""
     if len(set(lengths)) == 1:
         return f"{len(lengths)}x{lengths[0]}"
-    return "ragged" if list(lengths) == LENGTHS["ragged"] else "+".join(map(str, lengths))
+    runs = ((len([*run]), length) for length, run in itertools.groupby(lengths))
+    terms = (f"{count}x{length}" if count > 1 else str(length) for count, length in runs)
+    return "ragged" if list(lengths) == LENGTHS["ragged"] else "+".join(terms)
 
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:
