@@ -57,7 +57,8 @@ class Stock:
         *self.tokens, self.d_out = (
             torch.randn(sum(lengths), *shape, generator=generator).to(self.device, dtype) for shape in shapes
         )
-        self.gates = isodelta.Gates(torch.linspace(-6, 0, v_heads, device=self.device))
+        bias = torch.randn(gate, generator=generator).to(self.device)
+        self.gates = isodelta.Gates(torch.linspace(-6, 0, v_heads, device=self.device), bias)
         self.states = torch.randn(len(lengths), v_heads, key_dim, value_dim, generator=generator).to(self.device)
         alone = zip(*(self.run([n], True) for n in range(len(lengths))), strict=True)
         self.expected = [torch.cat(parts) for parts in alone]
