@@ -121,7 +121,7 @@ def test_rewinding_alone_gives_the_initial_states_gradient(tuned):
 
 
 @pytest.mark.gpu
-def test_scratch_memory_is_three_times_v(tuned):
+def test_scratch_memory_is_twice_v(tuned):
     x, *_ = arguments = ragged(tuned, [8192], 16, 32)
     results = sum(t.nbytes for t in (*x, x.v))
-    assert peak_bytes(tuned.device, lambda: gradients(*arguments)) < results + 3 * x.v.nbytes + 16 * 2**20
+    assert peak_bytes(tuned.device, lambda: gradients(*arguments)) < results + 2 * x.v.nbytes + 16 * 2**20

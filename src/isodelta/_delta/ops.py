@@ -45,18 +45,23 @@ def routines_of(call: Call) -> split.Routines:
 def _routines(path: Path, per_channel: bool, dtype: torch.dtype) -> split.Routines:
     gradients = importlib.import_module(f"isodelta._delta.{'cpu_backward' if path == 'cpu' else 'portable.backward'}")
     routines = split.Routines(_forward_of(path), gradients.backward, gradients.rewind)
-    if path != "hopper":
-        return routines
-    from isodelta._delta.hopper.backward import host as tuned
-    from isodelta._delta.hopper.maps import host
-
-    if per_channel:
+    if path == "hopper":
+        from isodelta._delta.hopper.backward import host as tuned
         from isodelta._delta.hopper.kda import backward as kda
+        from isodelta._delta.hopper.maps import host
 
-        return routines._replace(backward=kda.backward, rewind=kda.rewind, scan=host.run_scan)
-    if dtype == torch.bfloat16:  # the state's gradient would leave fp16's range
-        routines = routines._replace(backward=tuned.backward, rewind=tuned.rewind)
-    return routines._replace(maps=host.maps, scan=host.run_scan)
+        if per_channel:
+            routines = routines._replace(backward=kda.backward, rewind=kda.rewind, scan=host.run_scan)
+        else:
+            routines = split.Routines(routines.forward, tuned.backward, tuned.rewind, host.maps, host.run_scan)
+    if path != "cpu" and dtype == torch.float16 and not per_channel:
+        from isodelta._delta.portable import scaled
+
+        return routines._replace(
+            backward=functools.partial(scaled.backward, inner=routines.backward, lacks_beta=path == "hopper"),
+            rewind=functools.partial(scaled.rewind, inner=routines.rewind),
+        )
+    return routines
 
 
 def path_of(call: Call) -> Path:

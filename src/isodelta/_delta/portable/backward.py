@@ -27,14 +27,14 @@ class Tuned(NamedTuple):
 
 def rewind(call: Call, d_initial: torch.Tensor, tuned: Tuned | None = None) -> None:
     """Only the initial state's gradient. The other gradients' memory is scratch, and the initial state is not read."""
-    if call.q.dtype == torch.float16:
+    if call.q.dtype == torch.float16 and call.per_channel:
         call, tuned = _widened(call), None
     rows, d_g = (x.new_empty(x.shape) for x in (call.q, call.k, call.v)), d_initial.new_empty(call.g.shape)
     backward(dataclasses.replace(call, initial=d_initial), Grads._make((*rows, d_g, d_g, d_initial)), tuned, True)
 
 
 def backward(call: Call, grads: Grads, tuned: Tuned | None = None, rewinding: bool = False) -> None:
-    if call.q.dtype == torch.float16:
+    if call.q.dtype == torch.float16 and call.per_channel:
         _in_fp32(call, grads)
         return
     batch, length, heads, key_dim = call.q.shape

@@ -163,6 +163,8 @@ def prepare(
     total, total_low, rest = accumulate(g)
 
     # Lengths.
+    if dtype == tl.float16 and extras is not None:  # `scaled` has normalised. A short key's write must stay in range.
+        k_square = tl.maximum(k_square, 2.0**-6)
     q_unit, q_kept = lengths(q_square, normalize)
     k_unit, k_kept = lengths(k_square, normalize)
     strength = beta * k_kept
@@ -181,7 +183,7 @@ def prepare(
         rest += rounding.wide_dither(token, dtype)
     output_scale, write_scale = scale * q_kept, tl.exp2(rest) * k_unit
     key_scale, query_scale = -decay * (k_unit * k_kept), decay * q_unit
-    if dtype == tl.float16:
+    if dtype == tl.float16 and extras is None:
         # fp16 has little range. So the chain multiplies each key by a power of two near 1 / |k|, and scales the output.
         power = power_of_two(tl.clamp(k_unit, 2.0**-14, 2.0**15))
         tiles.store_pair(scales + own + tiles.OTHER_SCALES, output_scale, power, live)

@@ -52,17 +52,17 @@ def _strip_at(rows: gl.tensor, j: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def _load_strip(rows: gl.tensor, j: gl.constexpr) -> gl.tensor:
-    return load_block(_strip_at(rows, j), gl.zeros([64, 16], gl.bfloat16, BLOCK), False)
+def _load_strip(rows: gl.tensor, j: gl.constexpr, dtype: gl.constexpr) -> gl.tensor:
+    return load_block(_strip_at(rows, j), gl.zeros([64, 16], dtype, BLOCK), False)
 
 
 @gluon.jit
-def load_tile(side: gl.constexpr, tile: gl.tensor) -> gl.tuple:
+def load_tile(side: gl.constexpr, tile: gl.tensor, dtype: gl.constexpr) -> gl.tuple:
     """The strips of Q, or on side 1 of K."""
     rows = _own_rows(side * CHUNK + tile * MATRIX)
     strips: gl.tuple = ()
     for j in gl.static_range(8):
-        strips += (_load_strip(rows, j),)
+        strips += (_load_strip(rows, j, dtype),)
     return strips
 
 
@@ -81,12 +81,12 @@ def _add_products(a: gl.tensor, b: gl.tensor, total: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _dots(x: gl.tensor, side: gl.constexpr, tile: gl.tensor, MEASURE: gl.constexpr) -> gl.tuple:
+def _dots(x: gl.tensor, side: gl.constexpr, tile: gl.tensor, dtype: gl.constexpr, MEASURE: gl.constexpr) -> gl.tuple:
     """The products of x's rows with those of Q or K, and with MEASURE log2(1 / length) of the latter."""
     rows, strips = _own_rows(side * CHUNK + tile * MATRIX), cut(x)
     dots, squares = gl.zeros([64, 8], gl.float32, BLOCK), gl.zeros([64, 8], gl.float32, BLOCK)
     for j in gl.static_range(8):
-        strip = widen(_load_strip(rows, j))
+        strip = widen(_load_strip(rows, j, dtype))
         dots, squares = _add_products(strip, strips[j], dots), _add_products(strip, strip, squares)
     log_norm = prepare.log_inverse_norm(gl.sum(squares, 1), True) if MEASURE else gl.zeros([64], gl.float32, ROWS)
     return gl.sum(dots, 1), log_norm
@@ -116,18 +116,20 @@ def _add_scaled(x: gl.tensor, dots: gl.tensor, factor: gl.tensor, gradient: gl.t
 
 
 @gluon.jit
-def write_state(d_k: gl.tensor, tile: gl.tensor, turn: gl.tensor, NORMALIZE: gl.constexpr) -> gl.tuple:
+def write_state(
+    d_k: gl.tensor, tile: gl.tensor, turn: gl.tensor, dtype: gl.constexpr, NORMALIZE: gl.constexpr
+) -> gl.tuple:
     """Adds the term of U dS, and gives its rows' products with K. Also leaves the exponents of D's columns."""
     beta = floored(ptx.load_shared(at(places.GATES + 4) + 512 * tile + 8 * _row()))
     total, last, later = _total(tile), _last(tile), gl.where(tile == 0, _last(1), 0.0)
-    x = products.through_state(_operand(places.WRITTEN + tile * MATRIX), _operand(places.D_STATE))
+    x = products.through_state(_operand(places.WRITTEN + tile * MATRIX), _operand(places.D_STATE), dtype)
     ptx.pin()
     log_beta = ptx.log2(beta)
     exponent, log_write = settled(total - log_beta), settled(last - total + later + log_beta)
     places.wait(places.HAS_K, turn)
     x = mma.finish(x, 0)
-    dots, log_k = _dots(x, 1, tile, NORMALIZE)
-    ptx.store_shared(_norms_at(1, tile), log_k)
+    dots, log_k = _dots(x, 1, tile, dtype, NORMALIZE)
+    ptx.store_shared(_norms_at(1, tile), log_k if dtype == gl.bfloat16 else log_beta)  # see `stages`
     store_vector(at(places.COLUMNS) + 256 * tile, exponent - log_k)
     return _add_scaled(x, dots, gl.exp2(log_write + log_k), d_k)
 
@@ -139,18 +141,19 @@ def read_state(
     tile: gl.tensor,
     factor: gl.tensor,
     turn: gl.tensor,
+    dtype: gl.constexpr,
     NORMALIZE: gl.constexpr,
 ) -> gl.tuple:
     """The same for dO S and Q, or on side 1 for dV S and K."""
     total = _total(tile) + gl.where(tile == 1, _last(0), 0.0)
     if side == 1:
         total += ptx.load_shared(_norms_at(1, tile))
-    x = products.through_state(_operand(D_OUT + side * CHUNK + tile * MATRIX), _operand(places.STATE))
+    x = products.through_state(_operand(D_OUT + side * CHUNK + tile * MATRIX), _operand(places.STATE), dtype)
     ptx.pin()
     if side == 0:
         places.wait(places.HAS_Q, turn)
     x = mma.finish(x, 0)
-    dots, log_norm = _dots(x, side, tile, NORMALIZE and side == 0)
+    dots, log_norm = _dots(x, side, tile, dtype, NORMALIZE and side == 0)
     if side == 0:
         ptx.store_shared(_norms_at(0, tile), log_norm)
         total += log_norm
@@ -198,7 +201,7 @@ def _diagonal(x: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _block(side: gl.tensor, i: gl.constexpr, j: gl.constexpr, factor: gl.tensor) -> gl.tuple:
+def _block(side: gl.tensor, i: gl.constexpr, j: gl.constexpr, factor: gl.tensor, dtype: gl.constexpr) -> gl.tuple:
     """Stores the block of B or H that has tile i's rows and tile j's columns.
 
     Returns the sums of what passes through it, less the factor's sign, and the diagonal of dO U^T or dV U^T. A token's
@@ -209,13 +212,13 @@ def _block(side: gl.tensor, i: gl.constexpr, j: gl.constexpr, factor: gl.tensor)
     columns = load_vector(at(places.COLUMNS + 256 * j), 64)
     if i != j:
         columns = _last(0) - columns
-    x = products.between_tiles(_operand(place + i * MATRIX), _operand(places.WRITTEN + j * MATRIX))
+    x = products.between_tiles(_operand(place + i * MATRIX), _operand(places.WRITTEN + j * MATRIX), dtype)
     ptx.pin()
     weight = settled(gl.exp2(exponent[:, None] - columns) if i == j else gl.exp2(exponent)[:, None] * gl.exp2(columns))
     x = mma.finish(x, 0)
     own = _diagonal(x) if i == j else exponent
     x = settled(x * weight)
-    overlaps = products.between_tiles(_operand(side * CHUNK + i * MATRIX), _operand(KEYS + j * MATRIX))
+    overlaps = products.between_tiles(_operand(side * CHUNK + i * MATRIX), _operand(KEYS + j * MATRIX), dtype)
     ptx.pin()
     passing = x
     if i == j:
@@ -227,7 +230,7 @@ def _block(side: gl.tensor, i: gl.constexpr, j: gl.constexpr, factor: gl.tensor)
         x = gl.where((beyond & 8 == 0) & (below + side * 64 == beyond), x, passing)  # B has a diagonal
     sign = factor.to(gl.int32, bitcast=True) >> 31 & -0x7FFF8000  # that of both halves of a register
     text: gl.constexpr = "xor.b32 $0, $1, $2;"
-    strips = cut(gl.inline_asm_elementwise(text, "=r,r,r,r", [narrow(x, gl.bfloat16), sign], gl.bfloat16, True, 2))
+    strips = cut(gl.inline_asm_elementwise(text, "=r,r,r,r", [narrow(x, dtype), sign], dtype.value, True, 2))
     rows = _own_rows(place + (i * MATRIX if i == j else CORNER))
     for n in gl.static_range(4):
         store_block(_strip_at(rows, n), strips[n], False)
@@ -237,15 +240,17 @@ def _block(side: gl.tensor, i: gl.constexpr, j: gl.constexpr, factor: gl.tensor)
 
 
 @gluon.jit
-def make_blocks(side: gl.tensor, scale: gl.tensor, to_state: gl.tensor, from_state: gl.tensor) -> None:
+def make_blocks(
+    side: gl.tensor, scale: gl.tensor, to_state: gl.tensor, from_state: gl.tensor, dtype: gl.constexpr
+) -> None:
     """`to_state` and `from_state` belong to the tile of the same number as `side`."""
     factor = gl.where(side == 0, scale, -1.0)
     sign = gl.where(factor < 0, -1.0, 1.0)
-    early_rows, early_columns, early_own = _block(side, 0, 0, factor)
+    early_rows, early_columns, early_own = _block(side, 0, 0, factor, dtype)
     early_rows = early_rows * sign - gl.where(side == 0, to_state, 0.0)
-    late_rows, columns, _ = _block(side, 1, 0, factor)
+    late_rows, columns, _ = _block(side, 1, 0, factor, dtype)
     late_rows, early_columns = late_rows * sign - gl.where(side == 1, to_state, 0.0), early_columns + columns
-    rows, late_columns, late_own = _block(side, 1, 1, factor)
+    rows, late_columns, late_own = _block(side, 1, 1, factor, dtype)
 
     thread = ptx.thread_here()
     sums = at(D_OUT + SUMS) + side * CHUNK + 64 * (thread & 96)
@@ -265,21 +270,21 @@ def make_blocks(side: gl.tensor, scale: gl.tensor, to_state: gl.tensor, from_sta
 
 
 @gluon.jit
-def apply_blocks(d_q: gl.tensor, d_k: gl.tensor, tile: gl.tensor) -> gl.tuple:
+def apply_blocks(d_q: gl.tensor, d_k: gl.tensor, tile: gl.tensor, dtype: gl.constexpr) -> gl.tuple:
     q, k = _operand(QUERIES + tile * MATRIX), _operand(KEYS + tile * MATRIX)
     b, h = _operand(D_OUT + tile * MATRIX), _operand(D_V + tile * MATRIX)
-    d_q = products.mix(b, k, d_q, False)
-    d_k = products.mix(h, k, products.mix(h, k, products.mix(b, q, d_k, True), True), False)
+    d_q = products.mix(b, k, d_q, dtype, False)
+    d_k = products.mix(h, k, products.mix(h, k, products.mix(b, q, d_k, dtype, True), dtype, True), dtype, False)
     d_q, d_k = mma.finish(d_q, 0), mma.finish(d_k, 0)
     # The branches must share no address: ptxas would build its descriptor in one of them and use it in both.
     if tile == 0:
         late = ptx.uniform(_operand(MATRIX))
-        d_k = products.mix(late + (D_OUT + CORNER - MATRIX) // 16, late + QUERIES // 16, d_k, True)
-        d_k = mma.finish(products.mix(late + (D_V + CORNER - MATRIX) // 16, late + KEYS // 16, d_k, True), 0)
+        d_k = products.mix(late + (D_OUT + CORNER - MATRIX) // 16, late + QUERIES // 16, d_k, dtype, True)
+        d_k = mma.finish(products.mix(late + (D_V + CORNER - MATRIX) // 16, late + KEYS // 16, d_k, dtype, True), 0)
     else:
         early = ptx.uniform(_operand(0))
-        d_q = products.mix(early + (D_OUT + CORNER) // 16, early + KEYS // 16, d_q, False)
-        d_k = products.mix(early + (D_V + CORNER) // 16, early + KEYS // 16, d_k, False)
+        d_q = products.mix(early + (D_OUT + CORNER) // 16, early + KEYS // 16, d_q, dtype, False)
+        d_k = products.mix(early + (D_V + CORNER) // 16, early + KEYS // 16, d_k, dtype, False)
         d_q, d_k = mma.finish(d_q, 0), mma.finish(d_k, 0)
     return d_q, d_k
 
@@ -297,5 +302,5 @@ def project(
         along = -(gl.sum(dots, 1) * gl.exp2(2 * log_norm))[:, None]
     for j in gl.static_range(8):
         strip = gl.fma(widen(x[j]), along, strips[j]) if NORMALIZE else strips[j]
-        store_block(_strip_at(rows, j), narrow(strip, gl.bfloat16), False)
+        store_block(_strip_at(rows, j), narrow(strip, x[j].dtype), False)
     ptx.fence_copy_engine()

@@ -23,7 +23,7 @@ from isodelta._delta.hopper.backward.places import (
 )
 from isodelta._delta.hopper.backward.products import HALF
 from isodelta._delta.hopper.backward.stages import BETA_FLOOR, floored
-from isodelta._delta.hopper.backward.sweeps import Kept, kept_offset
+from isodelta._delta.hopper.backward.sweeps import Kept, kept_offset, written_at
 from isodelta._delta.hopper.copies import Gates
 from isodelta._delta.hopper.fragments import BLOCK
 from isodelta._delta.hopper.schedule import Batch, Tile, index, measure_line, offset
@@ -88,27 +88,27 @@ def _value_tile(tile: Tile, work: Work, member: gl.tensor) -> Tile:
 
 
 @gluon.jit
-def _run_arithmetic(work: Work, own: gl.tensor, scale: gl.tensor, NORMALIZE: gl.constexpr) -> None:
+def _run_arithmetic(work: Work, own: gl.tensor, scale: gl.tensor, dtype: gl.constexpr, NORMALIZE: gl.constexpr) -> None:
     for turn in range(_count_chunks(work)):
         d_q, d_k = gl.zeros([64, 128], gl.float32, BLOCK), gl.zeros([64, 128], gl.float32, BLOCK)
         for step in range(turn * work.group, (turn + 1) * work.group):
             places.wait(HAS_GATES, step)
             places.wait(HAS_STATES, step)
             places.wait(places.HAS_U, step)
-            d_k, to_state = chunk.write_state(d_k, ptx.anew(own), turn, NORMALIZE)
+            d_k, to_state = chunk.write_state(d_k, ptx.anew(own), turn, dtype, NORMALIZE)
             places.wait(places.HAS_D_OUT, step)
-            d_q, by_queries = chunk.read_state(d_q, 0, ptx.anew(own), scale, turn, NORMALIZE)
+            d_q, by_queries = chunk.read_state(d_q, 0, ptx.anew(own), scale, turn, dtype, NORMALIZE)
             places.wait(places.HAS_D_V, step)
-            d_k, by_keys = chunk.read_state(d_k, 1, ptx.anew(own), -1.0, turn, NORMALIZE)
+            d_k, by_keys = chunk.read_state(d_k, 1, ptx.anew(own), -1.0, turn, dtype, NORMALIZE)
             places.arrive(STATES_FREE)
             ptx.do("bar.sync 4, 256;")
-            chunk.make_blocks(ptx.anew(own), scale, to_state, by_queries + by_keys)
+            chunk.make_blocks(ptx.anew(own), scale, to_state, by_queries + by_keys, dtype)
             places.arrive(BLOCKS_MADE)
             places.wait(BLOCKS_MADE, step)
-            d_q, d_k = chunk.apply_blocks(d_q, d_k, ptx.anew(own))
+            d_q, d_k = chunk.apply_blocks(d_q, d_k, ptx.anew(own), dtype)
             places.arrive(BLOCKS_FREE)
         last = ptx.anew(own)
-        keys, queries = chunk.load_tile(1, last), chunk.load_tile(0, last)
+        keys, queries = chunk.load_tile(1, last, dtype), chunk.load_tile(0, last, dtype)
         places.arrive(places.K_FREE)
         places.wait(BLOCKS_FREE, (turn + 1) * work.group - 1)
         chunk.project(d_q, queries, 0, last, places.QUERIES, NORMALIZE)
@@ -128,10 +128,11 @@ def _place(tile: Tile, half: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
-def _load(name: gl.constexpr, tile: Tile) -> None:
+def _load(name: gl.constexpr, tile: Tile, source: gl.tensor | None = None) -> None:
+    tensor_map = _map(name) if source is None else source
     ptx.expect(places.barrier(name), CHUNK)
     for half in gl.static_range(2):
-        ptx.load_box(at(name * CHUNK + half * HALF), _map(name), _place(tile, half), places.barrier(name), 0)
+        ptx.load_box(at(name * CHUNK + half * HALF), tensor_map, _place(tile, half), places.barrier(name), 0)
 
 
 @gluon.jit
@@ -164,7 +165,8 @@ def _feed(turn: gl.tensor, item: Chunk, work: Work, kept: Kept) -> None:
         ptx.do_once(copy, ",r,l,r,r", (at(places.D_STATE), kept.d_states + place, CHUNK, arrived))
         ptx.do_once(copy, ",r,l,r,r", (at(places.STATE), kept.states + place, CHUNK, arrived))
         places.wait(BLOCKS_MADE, step - 1)
-        _load(_U, tile)
+        source, head = written_at(tile.head, work.group, _map(_D_Q), _map(_D_K), _map(_U))
+        _load(_U, Tile(tile.batch_row, head, *tile[2:]), source)
         if member == 0:  # K's buffer comes free just before it is needed
             _prefetch(_K, item.tile)
         places.wait(BLOCKS_FREE, step - 1)
@@ -198,24 +200,29 @@ def _feed_gates(turn: gl.tensor, item: Chunk, work: Work, gates: Gates, own: gl.
 
 
 @gluon.constexpr_function
-def _products_loop() -> str:
+def _products_loop(dtype: gl.dtype) -> str:
     """It stays rolled, for a warp with few registers."""
+    if dtype == gl.bfloat16:
+        halves = "shl.b32 {0}, {1}, 16;", "and.b32 {0}, {1}, 0xffff0000;"
+    else:
+        halves = "mov.b32 {{h, _}}, {1}; cvt.f32.f16 {0}, h;", "mov.b32 {{_, h}}, {1}; cvt.f32.f16 {0}, h;"
     pairs = "".join(
-        f"""shl.b32 x, a{i}, 16; shl.b32 y, b{i}, 16; fma.rn.f32 $0, x, y, $0;
-        and.b32 x, a{i}, 0xffff0000; and.b32 y, b{i}, 0xffff0000; fma.rn.f32 $0, x, y, $0;"""
+        half.format("x", f"a{i}") + half.format("y", f"b{i}") + "fma.rn.f32 $0, x, y, $0;"
         for i in range(4)
+        for half in halves
     )
-    return f"""{{ .reg .b32 a<4>, b<4>, x, y, at, end; .reg .pred p; mov.b32 $0, 0; mov.b32 at, $1; add.u32 end, at, $2;
+    return f"""{{ .reg .b32 a<4>, b<4>, x, y, at, end; .reg .b16 h; .reg .pred p;
+        mov.b32 $0, 0; mov.b32 at, $1; add.u32 end, at, $2;
         again: .pragma "nounroll";
         ld.shared.v4.b32 {{a0, a1, a2, a3}}, [at]; ld.shared.v4.b32 {{b0, b1, b2, b3}}, [at + $2]; {pairs}
         add.u32 at, at, 2048; setp.lt.u32 p, at, end; @p bra again; }}"""
 
 
 @gluon.jit
-def _states_product(token: gl.tensor) -> gl.tensor:
+def _states_product(token: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
     """This thread's share of the sum of S * dS."""
     operands = at(places.STATE) + 16 * token, CHUNK
-    return gl.inline_asm_elementwise(_products_loop(), "=&f,r,n", operands, gl.float32, False, 1)
+    return gl.inline_asm_elementwise(_products_loop(dtype), "=&f,r,n", operands, gl.float32, False, 1)
 
 
 @gluon.jit
@@ -234,11 +241,12 @@ def _collect(token: gl.tensor) -> gl.tuple:
 @gluon.jit
 def _finish_gates(turn: gl.tensor, item: Chunk, work: Work, gates: Gates, results: Results) -> None:
     """Gate t scales whatever passes from before t to t or later, the state that passes the whole chunk included."""
+    dtype: gl.constexpr = results.v.dtype.element_ty
     for member in range(work.group):
         step, tile, token = turn * work.group + member, _value_tile(item.tile, work, member), ptx.thread_here() & 127
         g, beta = _gates_of(gates, tile, token)
         places.wait(HAS_STATES, step)
-        through = _states_product(token)
+        through = _states_product(token, dtype)
         places.arrive(STATES_FREE)
         places.wait(BLOCKS_MADE, step)
         net, later, own = _collect(token)
@@ -268,8 +276,8 @@ def _finish_gates(turn: gl.tensor, item: Chunk, work: Work, gates: Gates, result
         if token < tile.rows:
             row = (item.first + 128 * item.number + token).to(gl.int64) * (work.heads * work.group) + tile.head
             ptx.store_global(results.g + row, d_g, False)
-            ptx.store_global(results.beta + row, own / floored(beta), False)
-            if beta < BETA_FLOOR:  # the sweep raised it
+            ptx.store_global(results.beta + row, own / floored(beta) if dtype == gl.bfloat16 else own, False)
+            if dtype == gl.bfloat16 and beta < BETA_FLOOR:  # the sweep raised it
                 for channel in range(0, 128, 8):
                     ptx.do("st.global.v4.b32 [$1], {0, 0, 0, 0};", ",l", (results.v + 128 * row + channel,))
 
@@ -316,7 +324,7 @@ def gated_delta_gradients(
     work = Work(batch, ptx.uniform(measure_line(batch)[0]), kept.v_heads // group, group)
     if warp < 8:
         ptx.take_registers(232)
-        _run_arithmetic(work, warp >> 2, scale, NORMALIZE)
+        _run_arithmetic(work, warp >> 2, scale, kept.states.dtype.element_ty, NORMALIZE)
     else:
         ptx.yield_registers(24)
         if warp == 8:

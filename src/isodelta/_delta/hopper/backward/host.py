@@ -81,12 +81,17 @@ def _plan(device: int, both: bool, *description: Any) -> _Plan:
     chunks = tokens // 128 + batch.sequences
     grid = min(program.resident_clusters[1], chunks * batch.bundles // sweeps.group), 1, 1
     finishing = _gradients_program(driver.Variant.of(gated_delta_gradients, gradients), device)
-    written, kept = tokens * batch.bundles * 128 * 2, chunks * batch.bundles * 128 * 128 * 2
+    written, kept = tokens * _others(batch.bundles, sweeps.group) * 128 * 2, chunks * batch.bundles * 128 * 128 * 2
     return _Plan(
         (sweeping, driver.Launch(finishing, [(grid, gradients)])),
         handover + written + 2 * kept,
         (handover, handover + written, handover + written + kept),
     )
+
+
+def _others(v_heads: int, group: int) -> int:
+    """The value heads whose U needs scratch memory. See `written_at`."""
+    return v_heads // group * max(group - 2, 0)
 
 
 def arguments(results: tuple[Any, ...], forms: tuple[Any, ...], *options: Any) -> tuple[Any, Any]:
@@ -95,8 +100,10 @@ def arguments(results: tuple[Any, ...], forms: tuple[Any, ...], *options: Any) -
     k, q, v, d_out = (Form(Pointer(i, form[0]), *form[1:]) for i, form in enumerate(forms[:4]))
     named = [form and Form(Pointer(len(forms) + 1 + i, form[0]), *form[1:]) for i, form in enumerate(results)]
     d_q, d_k, d_v, *_, d_initial = named
-    written, *saved = (Pointer(len(forms) + 1 + len(results) + i, torch.bfloat16) for i in range(3))
-    u, kept = d_v._replace(pointer=written), Kept._make((*saved, v.shape[2]))
+    written, *saved = (Pointer(len(forms) + 1 + len(results) + i, v.pointer.dtype) for i in range(3))
+    others = max(_others(v.shape[2], base.group), 1)  # a map cannot be empty
+    u = Form(written, (*v.shape[:2], others, 128), (v.shape[1] * others * 128, others * 128, 128, 1))
+    kept = Kept._make((*saved, v.shape[2]))
     states = base.states._replace(final=None)
     d_states = base.states._replace(initial=base.states.final, final=as_pool(d_initial))
 
@@ -105,7 +112,7 @@ def arguments(results: tuple[Any, ...], forms: tuple[Any, ...], *options: Any) -
         return [tile_map(x if v.shape[1] else x._replace(pointer=written), rows) for x in tensors]
 
     last = base.group, base.scale, base.NORMALIZE
-    sweeps = *maps(64, k, q, v, u, d_out, d_v), base.gates, base.batch, states, d_states, kept, base.turn, 0
+    sweeps = *maps(64, k, q, v, d_out, d_v, d_q, d_k, u), base.gates, base.batch, states, d_states, kept, base.turn, 0
     pointers = Results(*(x.pointer for x in named[:5]))
     gradients = *maps(128, q, k, d_out, d_v, u, d_q, d_k), base.gates, base.batch, kept, pointers
     return _Sweeps._make(sweeps + last), _Gradients._make(gradients + last)

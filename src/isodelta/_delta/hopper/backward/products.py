@@ -18,7 +18,12 @@ TRIANGLE = gl.constexpr(10 * 512)  # bytes in the 16 x 16 blocks of one
 
 
 @gluon.constexpr_function
-def _shared_group(a_form: int, b_form: int, depth: int, width: int, accumulate: bool) -> str:
+def _types(dtype: gl.dtype) -> str:
+    return "bf16.bf16" if dtype == gl.bfloat16 else "f16.f16"
+
+
+@gluon.constexpr_function
+def _shared_group(dtype: gl.dtype, a_form: int, b_form: int, depth: int, width: int, accumulate: bool) -> str:
     def step(form: int, j: int) -> int:
         return (
             descriptor(j // 4 * HALF.value + j % 4 * 32, 0, 1024, True),
@@ -36,7 +41,7 @@ def _shared_group(a_form: int, b_form: int, depth: int, width: int, accumulate: 
         lines += [
             describe("a", first, step(a_form, j)),
             describe("b", first + 8, step(b_form, j)),
-            f"wgmma.mma_async.sync.aligned.m64n{16 * width}k16.f32.bf16.bf16 {registers(0, 8 * width)}, a, b, "
+            f"wgmma.mma_async.sync.aligned.m64n{16 * width}k16.f32.{_types(dtype)} {registers(0, 8 * width)}, a, b, "
             f"{int(accumulate or j > 0)}, 1, 1, {int(a_form > 0)}, {int(b_form > 0)};",
         ]
     return "\n".join([*lines, "wgmma.commit_group.sync.aligned; }"])
@@ -56,30 +61,31 @@ def _start(
     c: gl.tensor | None,
     depth: gl.constexpr,
     width: gl.constexpr,
+    dtype: gl.constexpr,
 ) -> gl.tensor:
     addresses = a + gl.zeros([64, 16], gl.int32, BLOCK), b
     operands = addresses if c is None else cut(c) + addresses
-    text: gl.constexpr = _shared_group(a_form, b_form, depth, width, c is not None)
+    text: gl.constexpr = _shared_group(dtype, a_form, b_form, depth, width, c is not None)
     constraints: gl.constexpr = _constraints(width, c is not None, 16)
     return glue(gl.inline_asm_elementwise(text, constraints, operands, (gl.float32,) * width, False, 8))
 
 
 @gluon.jit
-def between_tiles(a: gl.tensor, b: gl.tensor) -> gl.tensor:
+def between_tiles(a: gl.tensor, b: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
     """a b^T."""
-    return _start(a, CHANNELS, b, CHANNELS, None, 8, 4)
+    return _start(a, CHANNELS, b, CHANNELS, None, 8, 4, dtype)
 
 
 @gluon.jit
-def through_state(a: gl.tensor, state: gl.tensor) -> gl.tensor:
+def through_state(a: gl.tensor, state: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
     """a S, for a tile of values and S of V x K."""
-    return _start(a, CHANNELS, state, VALUES, None, 8, 8)
+    return _start(a, CHANNELS, state, VALUES, None, 8, 8, dtype)
 
 
 @gluon.jit
-def mix(block: gl.tensor, tile: gl.tensor, c: gl.tensor, TRANSPOSE: gl.constexpr) -> gl.tensor:
+def mix(block: gl.tensor, tile: gl.tensor, c: gl.tensor, dtype: gl.constexpr, TRANSPOSE: gl.constexpr) -> gl.tensor:
     """block tile + c, for a block of 64 x 64 or its transpose."""
-    return _start(block, TOKENS if TRANSPOSE else CHANNELS, tile, TOKENS, c, 4, 8)
+    return _start(block, TOKENS if TRANSPOSE else CHANNELS, tile, TOKENS, c, 4, 8, dtype)
 
 
 @gluon.jit
@@ -106,7 +112,7 @@ def store_triangle(at: gl.tensor, strips: gl.tuple) -> None:
 
 
 @gluon.constexpr_function
-def _triangles_group() -> str:
+def _triangles_group(dtype: gl.dtype) -> str:
     # Each instruction is (first strip of the sums, strips of the sums, row and column of the first block).
     steps = (0, 2, 3, 0), (2, 2, 3, 2), (0, 2, 2, 0), (4, 1, 0, 0), (0, 2, 1, 0), (5, 1, 2, 2)
     lines, begun = ["{ .reg .b64 base, b; cvt.u64.u32 base, $80; wgmma.fence.sync.aligned;"], set()
@@ -114,8 +120,9 @@ def _triangles_group() -> str:
         for first, strips, i, j in steps:
             lines += [
                 f"add.s64 b, base, {descriptor(TRIANGLE.value * n + 256 * i * (i + 1) + 512 * j, 128, 256, False)};",
-                f"wgmma.mma_async.sync.aligned.m64n{16 * strips}k16.f32.bf16.bf16 {registers(8 * first, 8 * strips)}, "
-                f"{registers(48 + 16 * n + 4 * i, 4)}, b, {int(first in begun)}, 1, 1, 0;",
+                f"wgmma.mma_async.sync.aligned.m64n{16 * strips}k16.f32.{_types(dtype)} "
+                f"{registers(8 * first, 8 * strips)}, {registers(48 + 16 * n + 4 * i, 4)}, "
+                f"b, {int(first in begun)}, 1, 1, 0;",
             ]
             begun.add(first)
     return "\n".join([*lines, "wgmma.commit_group.sync.aligned; }"])
@@ -129,7 +136,7 @@ def with_triangles(a: gl.tensor, b: gl.tensor, triangles: gl.tensor) -> gl.tuple
     """
     operands = cut(a) + cut(b) + (triangles,)
     return gl.inline_asm_elementwise(
-        _triangles_group(), _constraints(6, False, 40), operands, (gl.float32,) * 6, False, 8
+        _triangles_group(a.dtype), _constraints(6, False, 40), operands, (gl.float32,) * 6, False, 8
     )
 
 

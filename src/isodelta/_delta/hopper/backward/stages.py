@@ -6,7 +6,9 @@ With write = beta exp(G_C - G) / |k| and Y = diag(1 / beta) X diag(beta), whose 
     back       dV^T = (dS K^T) diag(write) Y + dO^T readout
                dS' = decay dS + dO^T diag(q_scale) Q + dV^T diag(k_scale) K
 
-Repeated keys cancel in U, and dq sums its errors over a chunk. So the forward sweep holds Y as two bf16 terms.
+Repeated keys cancel in U, and dq sums its errors over a chunk. So the forward sweep holds Y as two 16-bit terms.
+
+In fp16, where a small beta would push dv out of range, the sweep back leaves dv / beta, with X in the place of Y.
 """
 
 from triton.experimental import gluon
@@ -52,14 +54,16 @@ def _measure_keys(kk: gl.tensor, gates: gl.tuple, NORMALIZE: gl.constexpr) -> gl
     total, beta, last = gates
     log_k = prepare.log_inverse_norm(prepare.own_diagonal(kk), NORMALIZE)
     log_read, length = (log_k, 1.0) if NORMALIZE else (0.0, gl.exp2(-log_k))
-    write, power = beta * gl.exp2(last - total + log_read), 0.0  # only fp16 rescales its keys
+    write, power = beta * gl.exp2(last - total + log_read), 0.0  # no key is rescaled
     return log_k, length, (-gl.exp2(total + log_read), write, gl.exp2(last), power)
 
 
 @gluon.jit
-def score_forward(k_at: gl.tensor, gates_at: gl.tensor, vectors: gl.tensor, NORMALIZE: gl.constexpr) -> gl.tuple:
+def score_forward(
+    k_at: gl.tensor, gates_at: gl.tensor, vectors: gl.tensor, dtype: gl.constexpr, NORMALIZE: gl.constexpr
+) -> gl.tuple:
     """As `prepare.score`. Y is inverted directly, with the strength on its columns: a tiny beta would not survive X."""
-    kk = mma.gram(mma.locate(k_at), gl.bfloat16)
+    kk = mma.gram(mma.locate(k_at), dtype)
     ptx.pin()
     gates = _load_gates(gates_at)
     total, beta, _ = gates
@@ -73,7 +77,13 @@ def score_forward(k_at: gl.tensor, gates_at: gl.tensor, vectors: gl.tensor, NORM
 
 @gluon.jit
 def solve_forward(
-    at: gl.tensor, own: gl.tensor, n: gl.tensor, length: gl.tensor, vectors: gl.tensor, NORMALIZE: gl.constexpr
+    at: gl.tensor,
+    own: gl.tensor,
+    n: gl.tensor,
+    length: gl.tensor,
+    vectors: gl.tensor,
+    dtype: gl.constexpr,
+    NORMALIZE: gl.constexpr,
 ) -> gl.tuple:
     """The strips of Y's two terms."""
     unused, later = cut(n), ()
@@ -83,34 +93,43 @@ def solve_forward(
         y, _, later = inverse.solve_strip(at, own, unused[j], later)
         if not NORMALIZE:
             y = y * load_vector(vectors + _COLUMNS + 64 * j, 16) * length[:, None]
-        high = (narrow(y, gl.bfloat16),) + high
-        low = (narrow(y - widen(high[0]), gl.bfloat16),) + low
+        high = (narrow(y, dtype),) + high
+        low = (narrow(y - widen(high[0]), dtype),) + low
     return high, low
 
 
 @gluon.jit
 def score_back(
-    k_at: gl.tensor, q_at: gl.tensor, gates_at: gl.tensor, vectors: gl.tensor, scale: gl.tensor, NORMALIZE: gl.constexpr
+    k_at: gl.tensor,
+    q_at: gl.tensor,
+    gates_at: gl.tensor,
+    vectors: gl.tensor,
+    scale: gl.tensor,
+    dtype: gl.constexpr,
+    NORMALIZE: gl.constexpr,
 ) -> gl.tuple:
     """As `prepare.score`, with Y in the place of `update`."""
-    k, queries = mma.locate(k_at), load_rows(q_at, gl.bfloat16)
+    k, queries = mma.locate(k_at), load_rows(q_at, dtype)
     ptx.pin()
-    kk, qk = mma.gram(k, gl.bfloat16), mma.with_rows(queries, k)
+    kk, qk = mma.gram(k, dtype), mma.with_rows(queries, k)
     ptx.pin()
     left, right = halves(queries)
     log_q = prepare.log_inverse_norm(gl.sum(prepare.four_squares(left) + prepare.four_squares(right), 1), NORMALIZE)
     gates = _load_gates(gates_at)
     total, beta, _ = gates
     kk = mma.finish(kk, 1)
-    log_k, length, key_scales = _measure_keys(kk, gates, NORMALIZE)
+    share = beta if dtype == gl.bfloat16 else gl.full_like(beta, 1.0)  # of the strength, in what the sweep leaves
+    log_k, length, key_scales = _measure_keys(kk, (total, share, gates[2]), NORMALIZE)
     k_scale, write, decay, power = key_scales
-    columns = beta * length
+    if dtype == gl.float16:
+        k_scale *= beta
+    columns = share * length
     store_vector(vectors + _EXPONENTS, total - log_k)
     store_vector(vectors + _COLUMNS, columns)
     store_vector(vectors + _READOUT_COLUMNS, columns * scale)
-    log_row = log_k + ptx.log2(columns * length + 1e-12)
+    log_row = log_k + ptx.log2(beta * length * length + 1e-12)
     # The dither is shrunk until it leaves the diagonal at exactly 1.
-    y_rows = gl.exp2(0.75 * dither(gl.arange(0, 64, ROWS), gl.bfloat16) - ptx.log2(columns))[:, None]
+    y_rows = gl.exp2(0.75 * dither(gl.arange(0, 64, ROWS), dtype) - ptx.log2(columns))[:, None]
     q_scale, readout_rows = (gl.exp2(total + log_q), 1.0) if NORMALIZE else (gl.exp2(total), gl.exp2(-log_q)[:, None])
     scores = kk, mma.finish(qk, 0), total + log_row, gl.exp2(log_q - log_row)
     return scores, (y_rows, readout_rows), (k_scale, scale * q_scale, decay, power), write
@@ -127,17 +146,22 @@ def store_write_back(at: gl.tensor, write: gl.tensor) -> None:
 
 
 @gluon.jit
-def _weigh(x: gl.tensor, tile: chain.Inputs, scales: gl.constexpr) -> gl.tensor:
-    return narrow(x * load_vector(tile.prepared + scales, 64), gl.bfloat16)
+def _weigh(x: gl.tensor, tile: chain.Inputs, scales: gl.constexpr, dtype: gl.constexpr) -> gl.tensor:
+    return narrow(x * load_vector(tile.prepared + scales, 64), dtype)
 
 
 @gluon.jit
-def load_ahead(tile: chain.Inputs, BACK: gl.constexpr) -> gl.tuple:
+def load_ahead(tile: chain.Inputs, dtype: gl.constexpr, BACK: gl.constexpr) -> gl.tuple:
     if BACK:
-        d_out, decay = load_transposed(tile.v, gl.bfloat16), chain.load_decay(tile)
-        return d_out, decay, load_vector(tile.prepared + _WRITE_BACK, 64), _weigh(widen(d_out), tile, record.Q_SCALE)
+        d_out, decay = load_transposed(tile.v, dtype), chain.load_decay(tile)
+        return (
+            d_out,
+            decay,
+            load_vector(tile.prepared + _WRITE_BACK, 64),
+            _weigh(widen(d_out), tile, record.Q_SCALE, dtype),
+        )
     else:
-        return chain.load_ahead(tile, gl.bfloat16)
+        return chain.load_ahead(tile, dtype)
 
 
 @gluon.jit
@@ -159,7 +183,7 @@ def _start_writing(state: gl.tensor, sk: gl.tensor, ahead: gl.tuple, tile: chain
 def start_lean_forward(state: gl.tensor, s: gl.tensor, tile: chain.Inputs) -> gl.tensor:
     sk = mma.with_rows(s, mma.locate(tile.keys))
     ptx.pin()
-    return _start_writing(state, sk, load_ahead(tile, False), tile)
+    return _start_writing(state, sk, load_ahead(tile, s.dtype, False), tile)
 
 
 @gluon.jit
@@ -187,7 +211,7 @@ def start_lean_back(state: gl.tensor, s: gl.tensor, tile: chain.Inputs) -> gl.te
     d_v = products.finish_triangles(d_v)
     state = mma.with_columns(narrow(widen(d_out) * q_scale, s.dtype), q, state)
     ptx.pin()
-    state = mma.with_columns(_weigh(d_v, tile, record.K_SCALE), k, state)
+    state = mma.with_columns(_weigh(d_v, tile, record.K_SCALE, s.dtype), k, state)
     ptx.pin()
     store_transposed(tile.v, narrow(d_v, s.dtype))
     return state

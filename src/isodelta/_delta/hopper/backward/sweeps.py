@@ -36,7 +36,7 @@ from isodelta._delta.hopper.schedule import (
 from isodelta._delta.hopper.states import States, load_state, store_state
 
 _KERNEL = gl.constexpr("gated_delta_sweeps")
-_V, _U, _D_OUT, _D_V = map(gl.constexpr, range(2, 6))  # the tensor maps after KEYS and QUERIES
+_V, _D_OUT, _D_V, _D_Q, _D_K, _U = map(gl.constexpr, range(2, 8))  # the tensor maps after KEYS and QUERIES
 
 
 class Kept(NamedTuple):
@@ -51,6 +51,15 @@ class Kept(NamedTuple):
 def kept_offset(kept: Kept, first: gl.tensor, sequence: gl.tensor, chunk: gl.tensor, head: gl.tensor) -> gl.tensor:
     """`first` is the sequence's first token. Rounding it down wastes less than a chunk for each sequence."""
     return (((first >> 7) + sequence + chunk).to(gl.int64) * kept.v_heads + head) * (128 * 128)
+
+
+@gluon.jit
+def written_at(head: gl.tensor, group: gl.tensor, d_q: gl.tensor, d_k: gl.tensor, others: gl.tensor) -> gl.tuple:
+    """Which of these maps holds a value head's U, and as which head. A key head's first two borrow its dq and dk."""
+    key_head = head // group
+    member = head - key_head * group
+    tensor_map = gl.where(member == 0, d_q, gl.where(member == 1, d_k, others))
+    return tensor_map, gl.where(member < 2, key_head, head - 2 * key_head - 2)
 
 
 @gluon.constexpr_function
@@ -88,10 +97,12 @@ def _each_tile(stretch: Stretch, back: gl.tensor, visit: gl.constexpr, arguments
 
 
 @gluon.jit
-def _load_ahead(t: gl.tensor, half: gl.tensor, BACK: gl.constexpr, BLOCKS: gl.constexpr) -> gl.tuple:
+def _load_ahead(
+    t: gl.tensor, half: gl.tensor, dtype: gl.constexpr, BACK: gl.constexpr, BLOCKS: gl.constexpr
+) -> gl.tuple:
     tile = kernel.tile_inputs(t, half, BLOCKS)
     buffers.wait(READY, t, BLOCKS)
-    return stages.load_ahead(tile, BACK)
+    return stages.load_ahead(tile, dtype, BACK)
 
 
 @gluon.jit
@@ -104,6 +115,7 @@ def _run_chain(
     BACK: gl.constexpr,
     BLOCKS: gl.constexpr,
 ) -> None:
+    dtype: gl.constexpr = kept.states.dtype.element_ty
     end, cursor = 0, stretch.cursor
     while cursor[2] > stretch.low:
         piece, cursor, first, last, number = _next_piece(stretch, BACK, cursor)
@@ -113,14 +125,14 @@ def _run_chain(
         state = load_state(states, stretch, piece, half)
         if begin < end:
             if BLOCKS > 1:
-                ahead = _load_ahead(begin, half, BACK, BLOCKS)
+                ahead = _load_ahead(begin, half, dtype, BACK, BLOCKS)
             for t in range(begin, end):
                 place = kept_offset(kept, first, sequence, number >> 1, head) + 64 * 128 * half
                 if BACK:
                     keep = kept.d_states + place, ((number & 1 == 1) | (number == final)) & both
                 else:
                     keep = kept.states + place, number & 1 == 0
-                s, tile = narrow(state, gl.bfloat16), kernel.tile_inputs(t, half, BLOCKS)
+                s, tile = narrow(state, dtype), kernel.tile_inputs(t, half, BLOCKS)
                 if BLOCKS == 1:
                     if keep[1]:
                         products.store_state(*keep, s)
@@ -128,7 +140,7 @@ def _run_chain(
                     state = (stages.start_lean_back if BACK else stages.start_lean_forward)(state, s, tile)
                 else:
                     state = (stages.start_fast_back if BACK else stages.start_fast_forward)(state, s, tile, ahead, keep)
-                    ahead = _load_ahead(gl.minimum(t + 1, end - 1), half, BACK, BLOCKS)
+                    ahead = _load_ahead(gl.minimum(t + 1, end - 1), half, dtype, BACK, BLOCKS)
                 state = mma.finish(state, 0)
                 buffers.release(t, BLOCKS)
                 number += -1 if BACK else 1
@@ -140,6 +152,7 @@ def _run_preparer(
     warp: gl.tensor,
     tiles: gl.tensor,
     scale: gl.tensor,
+    dtype: gl.constexpr,
     BACK: gl.constexpr,
     NORMALIZE: gl.constexpr,
     BLOCKS: gl.constexpr,
@@ -151,9 +164,9 @@ def _run_preparer(
         at = buffers.record_at(t, gl.program_id(0), BLOCKS)
         buffers.wait(KEYED, t, BLOCKS)
         if BACK:
-            scores, rows, scales, write = stages.score_back(k, q, gates, vectors, scale, NORMALIZE)
+            scores, rows, scales, write = stages.score_back(k, q, gates, vectors, scale, dtype, NORMALIZE)
         else:
-            scores, rows, scales = stages.score_forward(k, gates, vectors, NORMALIZE)
+            scores, rows, scales = stages.score_forward(k, gates, vectors, dtype, NORMALIZE)
         buffers.wait(RELEASED, t - buffers.record_distances(BLOCKS)[0], BLOCKS)
         n, p = prepare.weigh(scores, vectors)
         inverse.store(at, n)
@@ -161,17 +174,24 @@ def _run_preparer(
         if BACK:
             stages.store_write_back(at, write)
             ptx.sync_warpgroup()
-            y, readout = prepare.solve(at, warp & 3, p, rows, vectors, gl.bfloat16)
+            y, readout = prepare.solve(at, warp & 3, p, rows, vectors, dtype)
             ptx.sync_warpgroup()
             products.store_triangle(at, y)
             products.store_triangle(at + products.TRIANGLE, readout)
         else:
             ptx.sync_warpgroup()
-            high, low = stages.solve_forward(at, warp & 3, n, rows, vectors, NORMALIZE)
+            high, low = stages.solve_forward(at, warp & 3, n, rows, vectors, dtype, NORMALIZE)
             ptx.sync_warpgroup()
             record.store_matrix(at, record.UPDATE, high)
             record.store_matrix(at, record.READOUT, low)
         ptx.arrive(buffers.barrier(PREPARED, t, BLOCKS))
+
+
+@gluon.jit
+def _store_result(t: gl.tensor, tile: Tile, back: gl.tensor, group: gl.tensor, BLOCKS: gl.constexpr) -> None:
+    target, head = written_at(tile.head, group, _map(_D_Q), _map(_D_K), _map(_U))
+    place = Tile(tile.batch_row, gl.where(back, tile.head, head), *tile[2:])
+    copies.store_output(t, place, BLOCKS, gl.where(back, _map(_D_V), target))
 
 
 @gluon.jit
@@ -199,7 +219,7 @@ def _run_copies(
         _each_tile(stretch, back, copies.feed_values, (BLOCKS, gl.where(back, _map(_D_OUT), _map(_V))))
     elif (warp == 15) & copies.chains(BLOCKS):
         if both:
-            _each_tile(stretch, back, copies.store_output, (BLOCKS, gl.where(back, _map(_D_V), _map(_U))))
+            _each_tile(stretch, back, _store_result, (back, group, BLOCKS))
         else:
             for t in range(stretch.tiles):
                 _skip_store(t, BLOCKS)
@@ -210,9 +230,11 @@ def gated_delta_sweeps(
     k_map: gl.base_value,
     q_map: gl.base_value,
     v_map: gl.base_value,
-    u_map: gl.base_value,
     d_out_map: gl.base_value,
     d_v_map: gl.base_value,
+    d_q_map: gl.base_value,
+    d_k_map: gl.base_value,
+    u_map: gl.base_value,
     gates: Gates,
     batch: Batch,
     states: States,
@@ -229,7 +251,8 @@ def gated_delta_sweeps(
 
     Without `forward_teams` nothing but that is written.
     """
-    warp = kernel.enter(turn, _KERNEL, 6, BLOCKS)
+    dtype: gl.constexpr = kept.states.dtype.element_ty
+    warp = kernel.enter(turn, _KERNEL, 8, BLOCKS)
     sound, longest, length = measure_line(batch)
     runs = (longest > turn.low * length) & (longest <= turn.high * length)
 
@@ -248,9 +271,9 @@ def gated_delta_sweeps(
         elif (warp >= 4) & (warp < 12) & (gl.program_id(0) >= BLOCKS - 2):
             ptx.take_registers(_registers(BLOCKS)[1])
             if back:
-                _run_preparer(warp, ptx.uniform(stretch.tiles), scale, True, NORMALIZE, BLOCKS)
+                _run_preparer(warp, ptx.uniform(stretch.tiles), scale, dtype, True, NORMALIZE, BLOCKS)
             else:
-                _run_preparer(warp, ptx.uniform(stretch.tiles), scale, False, NORMALIZE, BLOCKS)
+                _run_preparer(warp, ptx.uniform(stretch.tiles), scale, dtype, False, NORMALIZE, BLOCKS)
         else:
             ptx.yield_registers(_registers(BLOCKS)[2])
             _run_copies(warp, stretch, back, both, gates, group, BLOCKS)
