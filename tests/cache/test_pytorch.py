@@ -9,6 +9,8 @@ from compare import assert_same_bits
 from delta.cases import offsets_of, peak_bytes
 
 from isodelta import StateCache
+from isodelta._core import plans
+from isodelta.cache import validate
 
 
 def serve(model, cache, x, slots, offsets, drafts, positions, targets, counts, forks, spare):
@@ -104,6 +106,19 @@ def test_bookkeeping_is_one_launch_and_sliced_arguments_add_none(gpu_model):
     aligned = [x.clone(memory_format=torch.contiguous_format) for x in sliced]
     first, second = (launches(lambda x=x: cache.extend(*x, gates=gpu_model.gates)) for x in (sliced, aligned))
     assert first == second
+
+
+def test_layers_share_one_plan(gpu_model, monkeypatch):
+    """Otherwise a model's calls would each be checked and recorded anew, and then looked up among many."""
+    model, cache, x = gpu_model, gpu_model.cache(1, layers=5), gpu_model.tokens(5)
+    validated, check = [], validate.drafts
+    monkeypatch.setattr(validate, "drafts", lambda *arguments: validated.append(0) or check(*arguments))
+    plans.forget()
+    for layer in range(5):
+        model.dense(cache, [x[layer, None]], [0], layer=layer)
+    assert len(validated) == 4  # twice for the rule, and twice for the convolution
+    for layer in range(5):
+        model.assert_holds(cache, 0, x[layer, None], layer)
 
 
 def test_a_backward_raises(model):

@@ -251,10 +251,11 @@ def test_copy_reads_every_source_before_it_writes(device, count):
 
 
 def test_a_deep_copy_is_independent(model):
-    cache, x = model.cache(1), model.tokens(5)
+    cache, x = model.cache(1, layers=2), model.tokens(5)
     model.dense(cache, [x[:3]], [0])
     other = copy.deepcopy(cache)
     model.assert_continues(model.dense(other, [x[3:]], [0])[0], x[:3], x[3:])
+    model.assert_holds(other, 0, x)
     model.assert_holds(cache, 0, x[:3])
 
 

@@ -1,7 +1,10 @@
 """The public cache."""
 
+import copy
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -15,6 +18,28 @@ from isodelta._delta.api import Gates
 from isodelta.cache import ops, validate
 
 Snapshot = tuple[Tensor, Tensor]
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def narrowed(cache: "StateCache", layer: int) -> tuple["StateCache", int]:
+    """The same layer as the only one of a cache. Layers then differ only in their address, and share their plans."""
+    if torch.compiler.is_compiling():  # whose graph should change the whole storage, and no view of it
+        return cache, layer
+    whole, layers = cache._apart
+    if whole is cache.storage and type(layer) is int and 0 <= layer < len(layers):
+        return layers[layer], 0
+    return cache, layer
+
+
+def _planned_for_any_layer(method: F) -> F:
+    planned = plans.planned(method)
+
+    @functools.wraps(method)
+    def call(self: "StateCache", *arguments: Any, layer: int = 0, **keywords: Any) -> Any:
+        self, layer = narrowed(self, layer)
+        return planned(self, *arguments, layer=layer, **keywords)
+
+    return cast(F, call)
 
 
 @dataclass(eq=False, init=False, repr=False)  # its fields are what a planned call depends on
@@ -69,6 +94,10 @@ class StateCache:
                 storage = torch.zeros(shape, dtype=torch.uint8, device=device)
         validate.storage(storage, shape, device)
         self.storage = storage
+        apart = [copy.copy(self) for _ in range(layers if layers > 1 else 0)]
+        for layer, own in enumerate(apart):
+            own.storage, own.layers, own._apart = storage[layer : layer + 1], 1, (None, [])
+        self._apart: tuple[Tensor | None, list[StateCache]] = storage, apart
 
     @classmethod
     def storage_shape(cls, num_slots: int, *sizes: int, **options: Any) -> tuple[int, int, int, int]:
@@ -84,7 +113,7 @@ class StateCache:
     def __repr__(self) -> str:
         return f"StateCache({self.layers} layers, {self.num_slots} slots, {self.heads} key heads, {self.format})"
 
-    @plans.planned
+    @_planned_for_any_layer
     def extend(
         self,
         q: Tensor,
@@ -133,7 +162,7 @@ class StateCache:
         ops.extend(*requests, *tokens, cu_seqlens, form.lower_bound, form.beta_scale, scale, normalize_qk, out)
         return library.without_backward(out, *tokens)
 
-    @plans.planned
+    @_planned_for_any_layer
     def conv(
         self,
         x: Tensor,

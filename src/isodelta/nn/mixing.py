@@ -13,6 +13,7 @@ from isodelta._delta.api import Gates, gated_delta_rule, kimi_delta_attention
 from isodelta._delta.call import GateForm
 from isodelta._norm.api import check_eps, gated_rms_norm
 from isodelta.cache import StateCache, validate
+from isodelta.cache.api import narrowed
 
 Tensors = tuple[Tensor, ...]
 
@@ -80,6 +81,8 @@ def mix(
     """
     if len(projections) > 4 and (cache is not None or context is not None):  # their convolutions take one tensor
         projections = (*projections[:3], torch.cat(projections[3:], -1))
+    if cache is not None and "layer" in options:
+        cache, options["layer"] = narrowed(cache, options["layer"])
     return _mix(form, cu_seqlens, cache, slots, context, *parameters, *projections, **options)
 
 

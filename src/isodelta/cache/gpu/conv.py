@@ -9,7 +9,7 @@ from torch import Tensor
 
 from isodelta._conv import gpu, stages
 from isodelta._conv.call import Call
-from isodelta._core import rows
+from isodelta._core import launch, rows
 from isodelta._core.launch import Launcher
 from isodelta._delta import cursors
 from isodelta._delta.history import CONV_PIECE, Geometry, Requests
@@ -23,10 +23,11 @@ def conv(call: Call, batch: Requests, y: Tensor) -> None:
     _, unit, located = rows.locate(x.shape, x)
     plan = _plan(geometry, channels, call.silu, unit, x.dtype)
     tiles = sequences * -(-tokens // plan.tile) if cu_seqlens is None else tokens // plan.tile + sequences + 2
+    overlap = launch.from_hopper_on(x.device)
     convolve_slots(
         (tiles * plan.blocks, 1, 1), *located, call.weight.contiguous(),
         None if call.bias is None else call.bias.contiguous(), y, *requests.strided(cu_seqlens), sequences, tokens,
-        *requests.arguments(batch), plan, geometry, num_warps=plan.warps,
+        *requests.arguments(batch), plan, geometry, overlap, num_warps=plan.warps,
     )  # fmt: skip
 
 
@@ -52,7 +53,7 @@ def convolve_slots(
     storage: tl.tensor, slot_stride: tl.int64, head_stride: tl.int64, slot_count: tl.int64, heads: tl.int32,
     drafts: tl.int64, slots: tl.tensor, slots_stride: tl.int64, each_drafts: tl.tensor | None, drafts_stride: tl.int64,
     positions: tl.tensor | None, positions_stride: tl.int64, targets: tl.tensor | None, targets_stride: tl.int64,
-    PLAN: tl.constexpr, GEOMETRY: tl.constexpr,
+    PLAN: tl.constexpr, GEOMETRY: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """A sequence's first tile is the only one to use its slot's rows and counts, so that one also writes them."""
     K: tl.constexpr = GEOMETRY.key_dim
@@ -60,6 +61,8 @@ def convolve_slots(
     ROWS: tl.constexpr = GEOMETRY.conv_rows
     LAG: tl.constexpr = PLAN.width - 1
     dtype: tl.constexpr = x.dtype.element_ty
+    if OVERLAP:  # `extend` comes next, and can prefetch its slots meanwhile
+        tl.extra.cuda.gdc_launch_dependents()
     tile, share = (tl.program_id(0) // PLAN.blocks).to(tl.int64), tl.program_id(0) % PLAN.blocks
     head, piece = share // GEOMETRY.conv_pieces, share % GEOMETRY.conv_pieces
     own = piece * PLAN.block + tl.arange(0, PLAN.block)
