@@ -165,7 +165,7 @@ def _selftest(args: argparse.Namespace, console: Console) -> int:
 
 def _stress(args: argparse.Namespace, console: Console) -> int:
     device = _chosen_device(args)
-    settings = stress.Settings(args.rule, *args.heads, *args.head_size, getattr(torch, args.dtype), device)
+    settings = stress.Settings._make((args.rule, *args.heads, *args.head_size, getattr(torch, args.dtype), device))
     calls = args.calls or (100_000 if device.type == "cuda" else 200)
     try:
         return 0 if stress.run(settings, calls, args.sequences, args.seed, console) else 1

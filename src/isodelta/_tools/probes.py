@@ -16,6 +16,7 @@ from isodelta.compat import fla, sglang
 
 Tensors = Sequence[Tensor]
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+GDN, KDA = "gated_delta_rule", "kimi_delta_attention"
 LENGTHS = [130, 0, 1, 67]
 
 
@@ -49,7 +50,7 @@ def _named(name: str, inputs: Tensors, **options: Any) -> Probe:
 
 def _tokens(draw: Draw, rule: str, count: int, sizes: tuple[int, int], dtype: torch.dtype) -> list[Tensor]:
     """q, k, v, the logits g and beta, A_log and dt_bias, for one key head and two value heads."""
-    gate = (2, sizes[0]) if rule == "kimi_delta_attention" else (2,)
+    gate = (2, sizes[0]) if rule == KDA else (2,)
     shapes = (1, sizes[0]), (1, sizes[0]), (2, sizes[1]), gate, (2,)
     return [*(draw(1, count, *x, dtype=dtype) for x in shapes), draw(2, dtype=FP32) - 3, draw(*gate, dtype=FP32)]
 
@@ -72,14 +73,14 @@ def _cache(draw: Draw, rule: str, sizes: tuple[int, int] = (128, 128)) -> Probe:
     slots, spare = draw.indices([2, 0]), draw.indices([1, 3])
 
     def ours(*x: Tensor) -> Any:
-        kind = "kda" if rule == "kimi_delta_attention" else "gdn"
+        kind = "kda" if rule == KDA else "gdn"
         cache = isodelta.StateCache(4, 1, 2, *sizes, dtype=BF16, device=draw.device, rule=kind, conv_width=4)
         rows = [y.view(2, 200, *y.shape[2:]) for y in (*x[:5], x[7])]
 
         def extend(slots: Tensor, start: int, stop: int, drafts: int = 0) -> tuple[Tensor, Tensor]:
-            *tokens, raw = (y[:, start:stop] for y in rows)
+            q, k, v, g, beta, raw = (y[:, start:stop] for y in rows)
             convolved = cache.conv(raw, x[8], None, slots, drafts=drafts)
-            return cache.extend(*tokens, slots, drafts=drafts, gates=isodelta.Gates(*x[5:7])), convolved
+            return cache.extend(q, k, v, g, beta, slots, drafts=drafts, gates=isodelta.Gates(*x[5:7])), convolved
 
         parts = [extend(spare, 0, 62)]
         cache.copy(spare, slots)
@@ -107,16 +108,17 @@ def _pools(draw: Draw) -> Probe:
     options: dict[str, Any] = {"cu_seqlens": offsets, "use_qk_l2norm_in_kernel": True}
 
     def ours(*x: Tensor) -> Any:
-        pool, history = x[5].mT.contiguous(), x[6].new_zeros(2, 64, 3)
-        out, _, _ = sglang.chunk_gated_delta_rule(*x[:5], initial_state=pool, initial_state_indices=slots, **options)
-        stepped, _ = fla.fused_recurrent_gated_delta_rule(*x[:4], beta=x[4], initial_state=x[5], **options)
-        return out, pool.mT, stepped, sglang.causal_conv1d_update(x[6].mT, history, x[7]).mT
+        q, k, v, g, beta, state, raw, taps = x
+        pool, history = state.mT.contiguous(), raw.new_zeros(2, 64, 3)
+        out, _, _ = sglang.chunk_gated_delta_rule(q, k, v, g, beta, None, pool, slots, **options)
+        stepped, _ = fla.fused_recurrent_gated_delta_rule(q, k, v, g, beta=beta, initial_state=state, **options)
+        return out, pool.mT, stepped, sglang.causal_conv1d_update(raw.mT, history, taps).mT
 
     def oracle(*x: Tensor) -> Any:
         out, state = reference.gated_delta_rule(*x[:5], cu_seqlens=offsets, initial_state=x[5], output_final_state=True)
         return out, state, out, reference.causal_conv1d(*x[6:])[0]
 
-    q, k, v, g, beta = _tokens(draw, "gated_delta_rule", 73, (32, 32), BF16)[:5]
+    q, k, v, g, beta = _tokens(draw, GDN, 73, (32, 32), BF16)[:5]
     inputs = q, k, v, -g.abs() / 16, beta.abs() / 2, draw(2, 2, 32, 32, dtype=FP32), draw(2, 3, 64), draw(64, 4)
     return Probe(inputs, ours, oracle, False)
 
@@ -163,21 +165,20 @@ def _linear(draw: Draw) -> Probe:
     return Probe((draw(300, 200), draw(136, 200), draw(136)), isodelta.linear, torch.nn.functional.linear)
 
 
-_GDN, _KDA = {"rule": "gated_delta_rule"}, {"rule": "kimi_delta_attention"}
 PROBES: dict[str, Callable[[Draw], Probe]] = {
-    "gdn": partial(_rule, **_GDN),
-    "gdn_fp16": partial(_rule, **_GDN, dtype=FP16),
-    "gdn_fp32": partial(_rule, **_GDN, sizes=(32, 48), dtype=FP32),
-    "gdn_96x192": partial(_rule, **_GDN, sizes=(96, 192)),
+    "gdn": partial(_rule, rule=GDN),
+    "gdn_fp16": partial(_rule, rule=GDN, dtype=FP16),
+    "gdn_fp32": partial(_rule, rule=GDN, sizes=(32, 48), dtype=FP32),
+    "gdn_96x192": partial(_rule, rule=GDN, sizes=(96, 192)),
     # On Hopper the number of streams picks the shape of cluster.
-    **{f"gdn_{n}_sequences": partial(_rule, **_GDN, lengths=[150] * n) for n in (14, 30, 66)},
-    "gdn_split": partial(_rule, **_GDN, split_time=64),
-    "gdn_split_32x48": partial(_rule, **_GDN, sizes=(32, 48), split_time=64),
-    "gdn_cache": partial(_cache, **_GDN),
-    "gdn_cache_32x48": partial(_cache, **_GDN, sizes=(32, 48)),
-    "kda": partial(_rule, **_KDA),
-    "kda_32x48": partial(_rule, **_KDA, sizes=(32, 48)),
-    "kda_cache": partial(_cache, **_KDA),
+    **{f"gdn_{n}_sequences": partial(_rule, rule=GDN, lengths=[150] * n) for n in (14, 30, 66)},
+    "gdn_split": partial(_rule, rule=GDN, split_time=64),
+    "gdn_split_32x48": partial(_rule, rule=GDN, sizes=(32, 48), split_time=64),
+    "gdn_cache": partial(_cache, rule=GDN),
+    "gdn_cache_32x48": partial(_cache, rule=GDN, sizes=(32, 48)),
+    "kda": partial(_rule, rule=KDA),
+    "kda_32x48": partial(_rule, rule=KDA, sizes=(32, 48)),
+    "kda_cache": partial(_cache, rule=KDA),
     "pools": _pools,
     "convolution": _convolution,
     "norms": partial(_norms, rows=70, width=128),

@@ -117,8 +117,8 @@ def _serving(stock: Stock, chance: random.Random, most: int) -> Iterator[Tensor]
         kept = [chance.randint(0, count) for count in drafts]
         rows, offsets = stock.rows([(spans[slot][0], count) for slot, count in zip(chosen, counts, strict=True)])
         q, k, v, g, beta = (x[rows][None] for x in stock.tokens)
-        slots, options = stock.indices(chosen), {"cu_seqlens": offsets, "drafts": stock.indices(drafts)}
-        out = cache.extend(q, k, v, g, beta, slots, gates=stock.gates, **options)
+        slots = stock.indices(chosen)
+        out = cache.extend(q, k, v, g, beta, slots, gates=stock.gates, cu_seqlens=offsets, drafts=stock.indices(drafts))
         cache.commit(slots, stock.indices(kept))
         for slot, count, drafted, accepted in zip(chosen, counts, drafts, kept, strict=True):
             advance = count - drafted + accepted

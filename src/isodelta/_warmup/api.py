@@ -59,7 +59,8 @@ def _sort(targets: Sequence[object]) -> tuple[list[Example], list[StateCache], l
     """Example calls, caches, the examples of linears and norms, and layers."""
     if not targets:
         raise TypeError("warmup needs a module, a StateCache or an example call")
-    calls, caches, rows, layers = [], [], [], []
+    calls, caches, rows = [], [], []
+    layers: list[Module] = []
     for i, target in enumerate(targets):
         if isinstance(target, StateCache):
             caches.append(target)
