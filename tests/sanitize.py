@@ -49,7 +49,17 @@ def launched(names, threads):
 
 
 def sanitize(tool, name):
-    command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", "--print-limit", "4"]
+    command = [
+        "compute-sanitizer",
+        "--tool",
+        tool,
+        "--error-exitcode",
+        "1",
+        "--print-limit",
+        "4",
+        "--launch-timeout",
+        "600",
+    ]
     command += ["--kernel-name-exclude", "kns=_ZN2at", sys.executable, "-c", f"{RUN}; torch.cuda.synchronize()", name]
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     done = subprocess.run(command, env=environment, capture_output=True, text=True)

@@ -41,7 +41,7 @@ y, _ = isodelta.causal_conv1d(x, weight, cu_seqlens=torch.tensor([0, 1, 1, 4097,
 assert all(d.isfinite().all() for d in torch.autograd.grad(y, (x, weight), y))
 """
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
-    command = ["compute-sanitizer", "--error-exitcode", "1", "--target-processes", "application-only"]
+    command = ["compute-sanitizer", "--error-exitcode", "1", "--launch-timeout", "600"]
     done = subprocess.run([*command, sys.executable, "-c", code], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
 
