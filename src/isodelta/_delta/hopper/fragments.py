@@ -162,6 +162,13 @@ def strip_at(at: gl.tensor, block: gl.tensor, j: gl.constexpr, lane: gl.tensor) 
 
 
 @gluon.jit
+def for_right(x: gl.tensor) -> gl.tensor:
+    """Puts in order a block that was loaded with its quarters going across first, as right operands are."""
+    text: gl.constexpr = "mov.b32 $0, $4; mov.b32 $1, $6; mov.b32 $2, $5; mov.b32 $3, $7;"
+    return gl.inline_asm_elementwise(text, "=&r,=&r,=&r,=&r,r,r,r,r", [x], x.dtype, True, 8)
+
+
+@gluon.jit
 def load_strip(
     at: gl.tensor, block: gl.tensor, j: gl.constexpr, dtype: gl.constexpr, RIGHT: gl.constexpr = False
 ) -> gl.tensor:
@@ -173,10 +180,7 @@ def load_strip(
     if RIGHT:
         lane = lane & 7 | lane >> 1 & 8 | lane << 1 & 16
     x = load_block(strip_at(at, block, j, lane), gl.zeros([64, 16], dtype, BLOCK), False)
-    if RIGHT:
-        text: gl.constexpr = "mov.b32 $0, $4; mov.b32 $1, $6; mov.b32 $2, $5; mov.b32 $3, $7;"
-        x = gl.inline_asm_elementwise(text, "=&r,=&r,=&r,=&r,r,r,r,r", [x], dtype.value, True, 8)
-    return x
+    return for_right(x) if RIGHT else x
 
 
 @gluon.jit

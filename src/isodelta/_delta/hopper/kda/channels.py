@@ -28,8 +28,9 @@ def channels() -> gl.tensor:
 @gluon.jit
 def sibling(x: gl.tensor, level: gl.constexpr) -> gl.tensor:
     """Row i is row i ^ 2^level of x, for a level below 4. No data moves."""
-    early, late = x.reshape([32 >> level, 2, 1 << level, 64]).permute([0, 2, 3, 1]).split()
-    return recast(gl.join(late, early).permute([0, 3, 1, 2]).reshape([64, 64]), _layout(gl.num_warps()))
+    early, late = x.reshape([x.shape[0] // 2 >> level, 2, 1 << level, x.shape[1]]).permute([0, 2, 3, 1]).split()
+    layout: gl.constexpr = x.type.layout
+    return recast(gl.join(late, early).permute([0, 3, 1, 2]).reshape(x.shape), layout)
 
 
 @gluon.jit

@@ -22,7 +22,7 @@ EXCHANGE_SIZE = gl.constexpr(4 * 512)  # bytes
 
 
 class Spans(NamedTuple):
-    """Decays for each token, in the layout of `channels`."""
+    """Decays, with a row for each token. A thread holds all 16 rows of a block."""
 
     since: gl.tensor
     until: gl.tensor
@@ -30,8 +30,27 @@ class Spans(NamedTuple):
 
 
 @gluon.jit
-def _is_late(level: gl.constexpr) -> gl.tensor:
-    return (channels.tokens() >> level & 1 == 1)[:, None]
+def of_tokens(decay: gl.tensor) -> Spans:
+    return Spans(decay, gl.full_like(decay, 1.0), decay)
+
+
+@gluon.jit
+def is_late(x: gl.tensor, level: gl.constexpr) -> gl.tensor:
+    """For each row of x."""
+    return (gl.arange(0, x.shape[0], gl.SliceLayout(1, x.type.layout)) >> level & 1 == 1)[:, None]
+
+
+@gluon.jit
+def weight_at(spans: Spans, level: gl.constexpr) -> gl.tensor:
+    return narrow(gl.where(is_late(spans.since, level), spans.since, spans.until), gl.float16)
+
+
+@gluon.jit
+def block_total(logs: gl.tensor) -> gl.tensor:
+    """In each of the block's rows."""
+    for level in gl.static_range(IN_WARP):
+        logs += channels.sibling(logs, level)
+    return logs
 
 
 @gluon.jit
@@ -44,8 +63,7 @@ def _store_operands(
     q: gl.tensor, k: gl.tensor, spans: Spans, level: gl.constexpr, left: gl.tensor, right: gl.tensor
 ) -> None:
     ptx.pin()
-    late = _is_late(level)
-    weight = narrow(gl.where(late, spans.since, spans.until), gl.float16)
+    late, weight = is_late(k, level), weight_at(spans, level)
     ptx.sync_warp()
     channels.store(left, times(gl.where(late, q, k) if level < IN_WARP else blend(late, q, k), weight))
     channels.store(right, times(k, weight))
@@ -53,9 +71,13 @@ def _store_operands(
 
 
 @gluon.jit
-def _doubled(spans: Spans, level: gl.constexpr, neighbour: gl.tensor) -> Spans:
+def doubled(spans: Spans, level: gl.constexpr, neighbour: gl.tensor | None = None) -> Spans:
+    """`neighbour` is the whole decay of the span beside each. Within a block the thread has it."""
     ptx.pin()
-    before, after = gl.where(_is_late(level), neighbour, 1.0), gl.where(_is_late(level), 1.0, neighbour)
+    if neighbour is None:
+        neighbour = channels.sibling(spans.whole, level)
+    late = is_late(spans.since, level)
+    before, after = gl.where(late, neighbour, 1.0), gl.where(late, 1.0, neighbour)
     return Spans(spans.since * before, spans.until * after, spans.whole * neighbour)
 
 
@@ -73,30 +95,8 @@ def _add_products(left: gl.tensor, right: gl.tensor, sums: gl.tuple, nearest: gl
 
 
 @gluon.jit
-def _totals_at(exchange: gl.tensor, distance: gl.constexpr) -> gl.tensor:
+def totals_at(exchange: gl.tensor, distance: gl.constexpr) -> gl.tensor:
     return exchange + 512 * (own_block() ^ distance) + 16 * ptx.lane() + 4 * (channels.channels() & 1)
-
-
-@gluon.jit
-def add_near_levels(
-    near: gl.tensor,
-    q: gl.tensor,
-    k: gl.tensor,
-    decay: gl.tensor,
-    left: gl.tensor,
-    right: gl.tensor,
-    count: gl.tensor | None = None,
-) -> gl.tuple:
-    """The levels within a warp's block, and that block's spans. With a `count` of tokens, only `since` holds."""
-    spans = Spans(decay, gl.full_like(decay, 1.0), decay)
-    row, column = indices(16)
-    for level in gl.static_range(IN_WARP):
-        if True if count is None or level < 2 else count > 1 << level:
-            _store_operands(q, k, spans, level, left, right)
-            ptx.sync_warp()
-            near = gl.where((row % 16 ^ column) >> level == 1, _add_products(left, right, (near,), 0)[0], near)
-            spans = _doubled(spans, level, channels.sibling(spans.whole, level))
-    return near, spans
 
 
 @gluon.jit
@@ -119,25 +119,28 @@ def add_levels(
     the last is after the warpgroup's next barrier. See `prepare.score_tile` for the rest.
     """
     left, right, spare = scratch
-    decay = gl.exp2(logs)
+    spans, near = of_tokens(gl.exp2(logs)), pairs[0]
+    ptx.store_shared(totals_at(exchange, 0)[None, :], block_total(logs))
+    row, column = indices(16)
     for level in gl.static_range(IN_WARP):
-        logs += channels.sibling(logs, level)
-    ptx.store_shared(_totals_at(exchange, 0)[None, :], logs)
-    near, spans = add_near_levels(pairs[0], q, k, decay, left, right)
+        _store_operands(q, k, spans, level, left, right)
+        ptx.sync_warp()
+        near = gl.where((row % 16 ^ column) >> level == 1, _add_products(left, right, (near,), 0)[0], near)
+        spans = doubled(spans, level)
 
     _store_operands(q, k, spans, 4, left, right)
     ptx.sync_warpgroup(blocks)
     if keep is not None:
         keep(4, right, half, *arguments)
-    next_log = ptx.load_shared(_totals_at(exchange, 1))
-    far_log = ptx.load_shared(_totals_at(exchange, 2)) + ptx.load_shared(_totals_at(exchange, 3))
-    whole = gl.exp2(ptx.load_shared(_totals_at(exchange, 0)) + next_log + far_log)
+    next_log = ptx.load_shared(totals_at(exchange, 1))
+    far_log = ptx.load_shared(totals_at(exchange, 2)) + ptx.load_shared(totals_at(exchange, 3))
+    whole = gl.exp2(ptx.load_shared(totals_at(exchange, 0)) + next_log + far_log)
     middle = _add_products(left, right, pairs[1:2], 1)
-    spans = _doubled(spans, 4, gl.exp2(next_log)[None, :])
+    spans = doubled(spans, 4, gl.exp2(next_log)[None, :])
 
     _store_operands(q, k, spans, 5, left, spare)
     ptx.sync_warpgroup(blocks)
     if keep is not None:
         keep(5, spare, half, *arguments)
     far = _add_products(left, spare, pairs[2:], 2)
-    return (near,) + middle + far, _doubled(spans, 5, gl.exp2(far_log)[None, :]), whole
+    return (near,) + middle + far, doubled(spans, 5, gl.exp2(far_log)[None, :]), whole

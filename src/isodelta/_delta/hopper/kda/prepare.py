@@ -40,7 +40,7 @@ from isodelta._delta.rounding import LOG2E, dithered
 WRITES = gl.constexpr(2 * MATRIX)  # bytes after the keys, in the forward's buffers
 
 # Vectors after those of `hopper.prepare`, as byte offsets. The caller stores the strengths, and may leave notes.
-STRENGTHS, NOTES, K_POWERS, Q_POWERS, _WRITE_POWERS, K_RESTS, N_COLUMNS, P_ROWS, VECTORS_SIZE = (
+STRENGTHS, NOTES, K_POWERS, Q_POWERS, WRITE_POWERS, K_RESTS, N_COLUMNS, P_ROWS, VECTORS_SIZE = (
     gl.constexpr(prepare.VECTORS_SIZE.value + 256 * i) for i in range(9)
 )
 
@@ -102,7 +102,7 @@ def measure(places: Places, scale: gl.tensor, dtype: gl.constexpr, NORMALIZE: gl
     columns, update_rows = beta * k_length, k_rest
     if dtype == gl.float16:
         write_power = prepare.key_power(0.0, columns)
-        ptx.store_shared(vectors + _WRITE_POWERS + 4 * row, gl.exp2(write_power))
+        ptx.store_shared(vectors + WRITE_POWERS + 4 * row, gl.exp2(write_power))
         update_rows *= gl.exp2(-write_power)
 
     ptx.store_shared(vectors + K_POWERS + 4 * row, k_power)
@@ -141,22 +141,32 @@ def weigh(scores: gl.tensor, vectors: gl.tensor) -> gl.tuple:
 
 
 @gluon.jit
+def near_unit(x: gl.tensor, powers: gl.tensor) -> gl.tensor:
+    return narrow(x * powers, gl.float16)
+
+
+@gluon.jit
+def decayed(x: gl.tensor, decay: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
+    return narrow(widen(x) * decay, dtype)
+
+
+@gluon.jit
 def load_scaled(queries: gl.tensor, keys: gl.tensor, vectors: gl.tensor, dtype: gl.constexpr) -> gl.tuple:
-    k = narrow(channels.load(keys, dtype) * channels.load_vector(vectors + K_POWERS), gl.float16)
-    q = narrow(channels.load(queries, dtype) * channels.load_vector(vectors + Q_POWERS), gl.float16)
+    k = near_unit(channels.load(keys, dtype), channels.load_vector(vectors + K_POWERS))
+    q = near_unit(channels.load(queries, dtype), channels.load_vector(vectors + Q_POWERS))
     ptx.pin()
     return q, k
 
 
 @gluon.jit
-def store_readers(
+def _store_readers(
     queries: gl.tensor, keys: gl.tensor, q: gl.tensor, k: gl.tensor, since: gl.tensor, dtype: gl.constexpr
 ) -> None:
     ptx.sync_warp()
     ptx.pin()
-    channels.store(queries, narrow(widen(q) * since, dtype))
+    channels.store(queries, decayed(q, since, dtype))
     ptx.pin()
-    channels.store(keys, narrow(widen(k) * since, dtype))
+    channels.store(keys, decayed(k, since, dtype))
     ptx.pin()
 
 
@@ -194,10 +204,10 @@ def score_tile(
         q, k = load_scaled(queries, keys, vectors, dtype)
         scratch, exchange = (queries, writes_at + half * MATRIX, at), at + MATRIX + half * levels.EXCHANGE_SIZE
         pairs, spans, decay = levels.add_levels(pairs, q, k, logs, scratch, exchange, blocks, keep, half, arguments)
-        store_readers(queries, keys, q, k, spans.since, dtype)
+        _store_readers(queries, keys, q, k, spans.since, dtype)
         writes = widen(k) * spans.until
         if dtype == gl.float16:
-            writes *= channels.load_vector(vectors + _WRITE_POWERS)
+            writes *= channels.load_vector(vectors + WRITE_POWERS)
         channels.store(writes_at + half * MATRIX, narrow(writes, dtype))
         ptx.store_shared(decay_at + 256 * half + vector_offset(channels.channels()), decay)
 

@@ -69,7 +69,7 @@ def _plan(device: int, *description: Any) -> _Plan:
     step, rest = arguments(*description)
     (sequences, tokens, heads), packed = step.batch[:3], step.batch.offsets is not None
     multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count
-    first, distance = -(-kernel.RESIDENT * multiprocessors // heads), -(-multiprocessors // heads)
+    first, distance = -(-variant_of(step).resident * multiprocessors // heads), -(-multiprocessors // heads)
     drafting = step.asked.drafts is not None or step.asked.all_drafts > 0
     last_few = max(sequences - 32, 0) if drafting and sequences > first else _NEVER
     mean = min(-(-tokens // max(sequences, 1)) if packed else tokens, TILE)

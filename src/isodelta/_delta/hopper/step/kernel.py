@@ -14,7 +14,8 @@ from isodelta._delta.hopper.copies import Gates
 from isodelta._delta.hopper.ptx import shared
 from isodelta._delta.hopper.schedule import Batch, index
 from isodelta._delta.hopper.step import requests, rows, stages, stored
-from isodelta._delta.hopper.step.kda import notes
+from isodelta._delta.hopper.step.kda import notes, places
+from isodelta._delta.hopper.step.kda import prefetch as kda
 from isodelta._delta.hopper.step.prefetch import Lookahead, await_turn, prefetch_rows, prefetch_state, to_l2
 from isodelta._delta.hopper.step.requests import Requests, Tokens
 from isodelta._delta.hopper.step.spans import Spans
@@ -41,15 +42,15 @@ def follow() -> None:
 
 
 @gluon.jit
-def _place(batch: Batch) -> gl.tensor:
+def place_of(batch: Batch) -> gl.tensor:
     """The grid is the value heads by the sequences, on two axes. A packed batch has one more first, for its margins."""
     return gl.program_id(2) * gl.num_programs(1) + gl.program_id(1) - (batch.offsets is not None)
 
 
 @gluon.jit
-def _rank(batch: Batch) -> gl.tensor:
+def rank_of(batch: Batch) -> gl.tensor:
     """In the order in which blocks start."""
-    return _place(batch) * gl.num_programs(0) + gl.program_id(0)
+    return place_of(batch) * gl.num_programs(0) + gl.program_id(0)
 
 
 @gluon.jit
@@ -58,9 +59,10 @@ def find_job(
 ) -> gl.tensor:
     """Whether the block has a sequence. If so, its job is posted."""
     GDN: gl.constexpr = gates.channel_stride is None
+    AT: gl.constexpr = JOB if GDN else places.JOB
     ptx.declare_shared()
     stored.declare_stack()
-    warp, place = ptx.warp(), _place(batch)
+    warp, place = ptx.warp(), place_of(batch)
     employed = (place >= 0) & (place < batch.sequences)
     if employed:
         sequence = place
@@ -70,10 +72,10 @@ def find_job(
         if warp == 0:
             guess = requests.peek_slot(asked, sequence, batch.sequences)
             home = stored.home(storage, guess, gl.program_id(0))
-            if GDN and _rank(batch) < ahead.prompt:
+            if rank_of(batch) < ahead.prompt:
                 prefetch_state(storage, guess, home)
             follow()
-            requests.admit(shared(JOB), sequence, (guess, home), tokens.out, batch, asked, storage, long)
+            requests.admit(shared(AT), sequence, (guess, home), tokens.out, batch, asked, storage, long)
         else:
             if GDN:
                 if (warp == 1) & (place < ahead.first):
@@ -81,15 +83,13 @@ def find_job(
                 later = place + ahead.distance
                 if (warp == 3) & (later >= ahead.first) & (later < batch.sequences):
                     prefetch_rows(asked, storage, ahead, later, batch.sequences)
-            elif warp == 1:
-                if place < ahead.first:
-                    notes.prefetch_count(requests.peek_slot(asked, sequence, batch.sequences), storage)
-                notes.prefetch_count(requests.peek_slot(asked, place + ahead.first, batch.sequences), storage)
+            elif (warp == 1) & (place < ahead.first):
+                kda.prefetch_rows(requests.peek_slot(asked, sequence, batch.sequences), storage)
             follow()
             if not GDN and warp == 3:
-                notes.post_count(shared(GATES), index(asked.slots, sequence), storage)
+                notes.post_count(index(asked.slots, sequence), storage)
             if warp == 2:
-                requests.post_tokens(shared(JOB), sequence, tokens, gates, batch, storage)
+                requests.post_tokens(shared(AT), sequence, tokens, gates, batch, storage)
             ptx.sync_warpgroup()
     elif batch.offsets is not None and place < 0:
         follow()
@@ -152,8 +152,8 @@ def gated_delta_step(
     NORMALIZE: gl.constexpr,
 ) -> None:
     if find_job(tokens, gates, batch, asked, storage, ahead, long):
-        if (_place(batch) < ahead.first) & (_rank(batch) > ahead.prompt) & (recall().stop > 0):
-            await_turn(_rank(batch) - ahead.prompt, ahead)
+        if (place_of(batch) < ahead.first) & (rank_of(batch) > ahead.prompt) & (recall().stop > 0):
+            await_turn(rank_of(batch) - ahead.prompt, ahead)
         # The loop mostly runs once, and whatever is hoisted out of it spills.
         for base in tl.range(0, ptx.uniform(recall().stop), 64, disable_licm=True):
             _replay(base, tokens, gates, storage, scale, NORMALIZE)

@@ -20,9 +20,7 @@ from isodelta._delta.hopper.fragments import (
 )
 from isodelta._delta.hopper.ptx import shared
 from isodelta._delta.hopper.step import requests, rows, stored
-from isodelta._delta.hopper.step.kda import notes
 from isodelta._delta.hopper.step.requests import Job
-from isodelta._delta.hopper.step.stored import Storage
 
 # In bytes. BLOCKS is `inverse`'s.
 KEYS, QUERIES, VALUES, BLOCKS, RECORD = (gl.constexpr(i * MATRIX.value) for i in (0, 2, 4, 6, 7))
@@ -116,50 +114,29 @@ def store_output(out: PerToken, base: gl.tensor, strip: gl.tensor, o: gl.tuple) 
 
 
 @gluon.jit
-def fold(r: gl.tuple, base: gl.tensor, writes: gl.tensor | None = None, decay: gl.tensor | None = None) -> None:
-    """Take the fp32 state to the tile's end. The slot's follows only as far as the tokens are committed.
-
-    KDA gives the addresses of its writes and of its decay for each channel.
-    """
+def fold(r: gl.tuple, base: gl.tensor) -> None:
+    """Take the fp32 state to the tile's end."""
     dtype: gl.constexpr = r[0].dtype
     for half in range(2):
         u = mma.with_triangle(blend(half == 0, r[0], r[1]), mma.locate(shared(RECORD)), record.UPDATE, None)
         u = narrow(mma.finish(u, 0), dtype)
         state = stored.load(recall().state, half, dtype)
-        state *= ptx.load_shared(shared(RECORD) + record.DECAY) if decay is None else load_vector(decay, 128)
-        state = mma.finish(mma.with_columns(u, mma.locate(shared(KEYS) if writes is None else writes), state), 0)
-        job = recall()
-        if base == job.folded:
-            stored.store_drafted(half, state, dtype)
-        else:
-            for i in range(1 + (base + 64 == job.snapshot)):
-                stored.store(gl.where(i == 0, job.state, job.snapshot_state), half, state, dtype)
+        state *= ptx.load_shared(shared(RECORD) + record.DECAY)
+        state = mma.finish(mma.with_columns(u, mma.locate(shared(KEYS)), state), 0)
+        stored.keep_folded(recall(), base, half, state, dtype)
 
 
 @gluon.jit
-def run_chain(
-    s: gl.tuple,
-    strips: gl.tuple,
-    folds: gl.tensor,
-    out: PerToken,
-    base: gl.tensor,
-    writes: gl.tensor | None = None,
-    decay: gl.tensor | None = None,
-    storage: Storage | None = None,
-) -> None:
-    """From the rounded state to the outputs, and the fold. With `storage`, R is kept in KDA's notes."""
+def run_chain(s: gl.tuple, strips: gl.tuple, folds: gl.tensor, out: PerToken, base: gl.tensor) -> None:
+    """From the rounded state to the outputs, and the fold."""
     r = residuals(s, 0)
-    if storage is not None:
-        notes.keep_residuals(r, 0, recall(), storage, base)
     for strip in range(strips[0], gl.minimum(strips[1], 2)):
         store_output(out, base, strip, output(s, r, strip))
     if strips[1] > 2:
         later = residuals(s, 1)
-        if storage is not None:
-            notes.keep_residuals(later, 2, recall(), storage, base)
         whole = beside(r[0], later[0]), beside(r[1], later[1])
         for strip in range(gl.maximum(strips[0], 2), strips[1]):
             store_output(out, base, strip, output(s, whole, strip))
         if folds:
-            fold(whole, base, writes, decay)
+            fold(whole, base)
             ptx.sync_warpgroup()

@@ -153,6 +153,16 @@ def store_drafted(half: gl.tensor, x: gl.tensor, dtype: gl.constexpr) -> None:
     gl.inline_asm_elementwise(_stack_text(), constraints, operands, gl.int32, False, 8)
 
 
+@gluon.jit
+def keep_folded(job: gl.tuple, base: gl.tensor, half: gl.tensor, x: gl.tensor, dtype: gl.constexpr) -> None:
+    """The state after the tile at `base`. The slot's follows only as far as the tokens are committed."""
+    if base == job.folded:
+        store_drafted(half, x, dtype)
+    else:
+        for i in range(1 + (base + 64 == job.snapshot)):
+            store(gl.where(i == 0, job.state, job.snapshot_state), half, x, dtype)
+
+
 @gluon.constexpr_function
 def _rounded_text(half: int) -> str:
     """Each line of a slot is read once, so it should be the first to leave L2."""

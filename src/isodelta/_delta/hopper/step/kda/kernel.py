@@ -1,4 +1,4 @@
-"""KDA's step kernel. The grid and the jobs are those of GDN's, and so is the chain of a whole tile."""
+"""KDA's step kernel. The grid and the jobs are those of GDN's."""
 
 import triton.language as tl
 from triton.experimental import gluon
@@ -6,36 +6,36 @@ from triton.experimental.gluon import language as gl
 
 from isodelta._delta.hopper import ptx
 from isodelta._delta.hopper.copies import Gates
-from isodelta._delta.hopper.fragments import MATRIX
 from isodelta._delta.hopper.ptx import shared
 from isodelta._delta.hopper.schedule import Batch
-from isodelta._delta.hopper.step import rows, stages, stored
-from isodelta._delta.hopper.step.kda import block, notes, tile
-from isodelta._delta.hopper.step.kernel import find_job
-from isodelta._delta.hopper.step.prefetch import Lookahead, to_l2
+from isodelta._delta.hopper.step import requests, rows
+from isodelta._delta.hopper.step.kda import block, notes, places
+from isodelta._delta.hopper.step.kda import gates as ring
+from isodelta._delta.hopper.step.kda.places import Block, recall
+from isodelta._delta.hopper.step.kernel import find_job, place_of, rank_of
+from isodelta._delta.hopper.step.prefetch import Lookahead, await_turn
 from isodelta._delta.hopper.step.requests import Requests, Tokens
 from isodelta._delta.hopper.step.spans import Spans
-from isodelta._delta.hopper.step.stages import GATES, recall
-from isodelta._delta.hopper.step.stored import CHUNK, ROUNDED, Storage
+from isodelta._delta.hopper.step.stored import Storage
 
-RESIDENT, SHARED = 2, tile.WRITES.value + 4 * MATRIX.value  # with three, the levels would spill
+RESIDENT, SHARED = 4, places.SHARED
 
 
 @gluon.jit
-def _replay(
-    base: gl.tensor, tokens: Tokens, gates: Gates, storage: Storage, scale: gl.tensor, NORMALIZE: gl.constexpr
-) -> None:
-    """The tile that begins at `base`."""
-    dtype: gl.constexpr = tokens.out.pointer.dtype.element_ty
-    strips, folds = stages.extent(recall(), base)
-    if (base == 0) & (ptx.warp() == 3):
-        to_l2(recall().state, gl.where(folds, storage.state_bytes - notes.SIZE, CHUNK * ROUNDED))
-    p, row_scales = tile.score(base, strips[1], tokens, gates, storage, scale, NORMALIZE)
+def _keep_long(tokens: Tokens, gates: Gates, storage: Storage) -> None:
+    """What has not gone to the rings yet. A long sequence's last tile is left without notes."""
     job = recall()
-    s = stored.load_rounded(job.state, base > job.folded, dtype)
-    stages.solve(p, row_scales, strips, folds, dtype)
-    ptx.sync_warpgroup()
-    stages.run_chain(s, strips, folds, tokens.out, base, shared(tile.WRITES), shared(GATES), storage)
+    rows.keep_rest(tokens, gates, job, storage)
+    if job.stop < job.end:
+        first = gl.maximum(job.stop, job.folded)
+        position = first + ptx.thread_here()  # there are fewer than 128
+        fetched = ring.fetch_strength(gates, job, position, job.end)
+        for start in range(first, job.end, 16):
+            ring.add_decays(
+                gates, job, storage, (start, job.end), requests.ring_row(job.ring_row + start, storage), 16, None
+            )
+        ring.add_strength(gates, job, requests.ring_row(job.ring_row + position, storage), fetched, 0.0)
+        notes.keep_count(notes.locate(job, storage), gl.to_tensor(0))
 
 
 @gluon.jit
@@ -51,13 +51,13 @@ def kimi_delta_step(
     NORMALIZE: gl.constexpr,
 ) -> None:
     if find_job(tokens, gates, batch, asked, storage, ahead, long):
-        if ptx.uniform(block.suffices().to(gl.int32)) != 0:
-            if (gl.program_id(0) % block.HEADS == 0) & (gl.program_id(0) + ptx.warp() < batch.bundles):
-                block.run(tokens, gates, storage, scale, NORMALIZE)
-        else:
-            base = 0
-            while tl.condition(base < ptx.uniform(recall().stop), disable_licm=True):
-                _replay(base, tokens, gates, storage, scale, NORMALIZE)
-                base += 64
-            rows.keep_rest(tokens, gates, recall(), storage)
-            tile.finish(gates, storage)
+        job = recall()
+        if (place_of(batch) < ahead.first) & (rank_of(batch) > ahead.prompt) & (job.stop > 0):
+            await_turn(rank_of(batch) - ahead.prompt, ahead)
+        noted = ptx.load_shared(shared(places.COUNT)).to(gl.int32, bitcast=True)
+        first = ptx.uniform(16 * notes.first_missing(noted, job.start))
+        row = ptx.uniform(rows.wrap(job.ring_row + first, storage))
+        while tl.condition(first < ptx.uniform(recall().stop), disable_licm=True):
+            block.run(Block(first, row, first >> 4 & 3), tokens, gates, storage, scale, NORMALIZE)
+            first, row = first + 16, rows.wrap(row + 16, storage)
+        _keep_long(tokens, gates, storage)
