@@ -20,6 +20,12 @@ def _scaled(gradient: tl.tensor, slope: tl.tensor) -> tl.tensor:
     return tl.where(gradient == 0.0, 0.0, gradient * slope)
 
 
+@triton.jit
+def _place(step: tl.tensor, steps: tl.tensor, ROWS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """A step's row of the batch, and its tokens."""
+    return tl.cast(step // steps, tl.int64), tl.cast(step % steps, tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+
+
 @triton.jit(do_not_specialize=range(9, 20))
 def to_logits(
     d_decay: tl.tensor,
@@ -39,7 +45,7 @@ def to_logits(
     beta_head: tl.int64,
     a_log_head: tl.int64,
     bias_head: tl.int64,
-    batch_size: tl.int64,
+    batch_size: tl.int32,
     length: tl.int64,
     v_heads: tl.int32,
     lower_bound: tl.tensor | None,
@@ -49,27 +55,33 @@ def to_logits(
     COLUMNS: tl.constexpr,
 ) -> None:
     """A column is a head of beta, and a head's channel of g. `parts` gets each block's sums for A_log and dt_bias."""
-    column, columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :], v_heads * CHANNELS
-    head, channel, inside = column // CHANNELS, column % CHANNELS, column < columns
-    by_rate, by_bias = tl.zeros([ROWS, COLUMNS], tl.float32), tl.zeros([ROWS, COLUMNS], tl.float32)
-    if a_log is not None:
-        rate = tl.exp(tl.load(a_log + head * a_log_head, inside).to(tl.float32))
-    if dt_bias is not None:
-        dt_bias = tl.load(dt_bias + head * bias_head + channel, inside).to(tl.float32)
-    steps = tl.cdiv(length, ROWS)
-    for step in range(tl.program_id(1), batch_size * steps, tl.num_programs(1)):
-        batch, token = step // steps, step % steps * ROWS + tl.arange(0, ROWS)[:, None]
-        row = batch * length + token
-        if d_beta is not None and tl.program_id(0) * COLUMNS < v_heads:
-            mask = (token < length) & (column < v_heads)
-            d_x = tl.load(d_strength + row * v_heads + column, mask)
+    own, columns, steps = tl.program_id(0), v_heads * CHANNELS, tl.cdiv(length, ROWS).to(tl.int32)
+    if d_beta is not None and own * COLUMNS < v_heads:
+        heads = own * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+        for step in range(tl.program_id(1), batch_size * steps, tl.num_programs(1)):
+            batch, token = _place(step, steps, ROWS)
+            place, mask = (batch * length + token) * v_heads + heads, (token < length) & (heads < v_heads)
+            d_x = tl.load(d_strength + place, mask)
             if beta_scale is not None:
-                x = tl.load(beta + batch * beta_batch + token * beta_token + column * beta_head, mask).to(tl.float32)
+                x = tl.load(beta + batch * beta_batch + token * beta_token + heads * beta_head, mask).to(tl.float32)
                 d_x = _scaled(d_x, beta_scale * sigmoid(x) * sigmoid(-x))
-            tl.store(d_beta + row * v_heads + column, d_x.to(d_beta.dtype.element_ty), mask)
-        if d_g is not None:
-            live = (token < length) & inside
-            d_x = tl.load(d_decay + row * columns + column, live, 0.0)
+            tl.store(d_beta + place, d_x.to(d_beta.dtype.element_ty), mask)
+    if d_g is not None:
+        if CHANNELS == 1:
+            head, channel = own * COLUMNS + tl.arange(0, COLUMNS)[None, :], 0
+        else:  # a block stays within a head, so that its loads are wide
+            BLOCKS: tl.constexpr = (CHANNELS + COLUMNS - 1) // COLUMNS
+            head, channel = own // BLOCKS, own % BLOCKS * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+        column, inside = head * CHANNELS + channel, (head < v_heads) & (channel < CHANNELS)
+        by_rate, by_bias = tl.zeros([ROWS, COLUMNS], tl.float32), tl.zeros([ROWS, COLUMNS], tl.float32)
+        if a_log is not None:
+            rate = tl.exp(tl.load(a_log + head * a_log_head, head < v_heads).to(tl.float32))
+        if dt_bias is not None:
+            dt_bias = tl.load(dt_bias + head * bias_head + channel, inside).to(tl.float32)
+        for step in tl.range(tl.program_id(1), batch_size * steps, tl.num_programs(1), num_stages=3):
+            batch, token = _place(step, steps, ROWS)
+            place, live = (batch * length + token) * columns + column, (token < length) & inside
+            d_x = tl.load(d_decay + place, live, 0.0)
             if a_log is not None:
                 at = tiles.first_row(g, (g_batch, g_token, g_head), batch, token, head, CHANNELS)
                 x = tl.load(at + channel, live).to(tl.float32)
@@ -82,26 +94,26 @@ def to_logits(
                     d_x = _scaled(d_x, lower_bound * rate * sigmoid(rate * x) * sigmoid(-rate * x))
                     by_rate += _scaled(d_x, x)
                 by_bias += d_x
-            tl.store(d_g + row * columns + column, d_x.to(d_g.dtype.element_ty), live)
-    if a_log is not None:
-        parts += 2 * tl.program_id(1) * columns + column
-        tl.store(parts, tl.sum(by_rate, 0)[None, :], inside)
-        tl.store(parts + columns, tl.sum(by_bias, 0)[None, :], inside)
+            tl.store(d_g + place, d_x.to(d_g.dtype.element_ty), live)
+        if a_log is not None:
+            parts += 2 * tl.program_id(1) * columns + column
+            tl.store(parts, tl.sum(by_rate, 0)[None, :], inside)
+            tl.store(parts + columns, tl.sum(by_bias, 0)[None, :], inside)
 
 
-@triton.jit(do_not_specialize=range(3, 5))
+@triton.jit(do_not_specialize=[3])
 def to_parameters(
-    parts: tl.tensor, d_a_log: tl.tensor, d_dt_bias: tl.tensor | None, count: tl.int32, channels: tl.int32
+    parts: tl.tensor, d_a_log: tl.tensor, d_dt_bias: tl.tensor | None, count: tl.int32, CHANNELS: tl.constexpr
 ) -> None:
-    head, columns, part = tl.program_id(0), tl.num_programs(0) * channels, tl.arange(0, PARTS)[:, None]
+    head, columns, part = tl.program_id(0), tl.num_programs(0) * CHANNELS, tl.arange(0, PARTS)[:, None]
     by_rate = tl.zeros([32], tl.float32)
-    for first in range(0, channels, 32):
+    for first in tl.static_range(0, CHANNELS, 32):
         channel = first + tl.arange(0, 32)
-        at, mask = parts + 2 * part * columns + head * channels + channel, (part < count) & (channel < channels)
+        at, mask = parts + 2 * part * columns + head * CHANNELS + channel, (part < count) & (channel < CHANNELS)
         by_rate += tl.sum(tl.load(at, mask, 0.0), 0)
         if d_dt_bias is not None:
             by_bias = tl.sum(tl.load(at + columns, mask, 0.0), 0).to(d_dt_bias.dtype.element_ty)
-            tl.store(d_dt_bias + head * channels + channel, by_bias, channel < channels)
+            tl.store(d_dt_bias + head * CHANNELS + channel, by_bias, channel < CHANNELS)
     tl.store(d_a_log + head, tl.sum(by_rate, 0).to(d_a_log.dtype.element_ty))
 
 
@@ -119,14 +131,14 @@ def through_gates(call: Call, grads: Grads) -> tuple[Tensor, Tensor, Tensor | No
         count = min(max(batch * triton.cdiv(length, rows), 1), PARTS.value)
         parts = None if d_rate is None else grads.g.new_empty(count, 2, v_heads, channels)
         _to_logits(
-            (triton.cdiv(v_heads * channels, columns), count, 1),
+            (v_heads * triton.cdiv(channels, columns) if channels > 1 else triton.cdiv(v_heads, columns), count, 1),
             *(grads.g, grads.beta, g, call.beta, form.A_log, dt_bias, d_g, d_beta, parts),
             *(forward.row_strides(g) if call.per_channel else g.stride()),
             *(*call.beta.stride(), *map(forward.first_stride, (form.A_log, dt_bias)), batch, length, v_heads),
             *(forward.as_float(form.lower_bound), forward.as_float(form.beta_scale), channels, rows, columns),
         )
         if parts is not None:
-            _to_parameters((v_heads, 1, 1), parts, d_rate, d_bias, count, channels)
+            _to_parameters((v_heads, 1, 1), parts, d_rate, d_bias, count, channels, num_warps=16 if channels > 1 else 4)
     return grads.g if d_g is None else d_g, grads.beta if d_beta is None else d_beta, d_rate, d_bias
 
 
