@@ -15,15 +15,35 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 import triton
+from triton.experimental import gluon
 
 import isodelta
 from isodelta._core.launch import Launcher
+from isodelta._delta.hopper import ptx
 from isodelta._tools import probes
 
-DEVICE = torch.device("cuda", 0)
-RUN = (
-    "import sys, torch; from isodelta._tools import probes; probes.results(sys.argv[1], torch.device('cuda'))[0].cpu()"
-)
+
+@gluon.jit
+def visible_sync_warp():
+    """ptxas drops the barrier of a warp that it knows to be converged, and racecheck then misses the order that it
+    gives. With a mask that ptxas cannot work out, it stays.
+    """
+    ptx.do("bar.warp.sync $1;", ",r", (ptx.read("%lanemask_le") | ptx.read("%lanemask_gt"),))
+
+
+def run(tool, names):
+    """What a tool watches. It prints the kernels that it launches."""
+    if tool == "racecheck":
+        ptx.sync_warp = visible_sync_warp
+    triton.knobs.compilation.listener = lambda src, **_: print("launches", name_of(src.fn), flush=True)
+    for name in names:
+        probes.results(name, torch.device("cuda", 0))
+        torch.cuda.synchronize()
+        print("finished", name, flush=True)
+
+
+def name_of(kernel):
+    return f"{kernel.__module__}.{kernel.__name__}"
 
 
 def kernels():
@@ -34,37 +54,21 @@ def kernels():
             for value in vars(importlib.import_module(module.name)).values():
                 for x in value if isinstance(value, tuple) else [value]:
                     if isinstance(x, Launcher):
-                        found.add(x.kernel)
+                        found.add(name_of(x.kernel))
                     elif isinstance(x, triton.JITFunction) and x.__name__.startswith(("gated_delta", "kimi_delta")):
-                        found.add(x)
-    return found
-
-
-def launched(names, threads):
-    """This also fills the disk cache, so that nothing compiles under the tools."""
-    found = set()
-    triton.knobs.compilation.listener = lambda src, **_: found.add(src.fn)
-    list(threads.map(lambda name: probes.results(name, DEVICE), names))
+                        found.add(name_of(x))
     return found
 
 
 def sanitize(tool, name):
-    command = [
-        "compute-sanitizer",
-        "--tool",
-        tool,
-        "--error-exitcode",
-        "1",
-        "--print-limit",
-        "4",
-        "--launch-timeout",
-        "600",
-    ]
-    command += ["--kernel-name-exclude", "kns=_ZN2at", sys.executable, "-c", f"{RUN}; torch.cuda.synchronize()", name]
+    """Whether it was clean, and the kernels that ran."""
+    command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", "--print-limit", "8"]
+    command += ["--launch-timeout", "600", "--kernel-name-exclude", "kns=_ZN2at"]  # torch's own
+    command += [sys.executable, __file__, "--watched", "--tools", tool, "--only", name]
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     print(f"{tool} {name}:", f"FAILED\n{done.stdout}{done.stderr}" if done.returncode else "clean", flush=True)
-    return done.returncode == 0
+    return done.returncode == 0, {line.split()[1] for line in done.stdout.splitlines() if line.startswith("launches ")}
 
 
 def main():
@@ -72,15 +76,18 @@ def main():
     parser.add_argument("--tools", nargs="+", default=["memcheck", "racecheck"])
     parser.add_argument("--only", nargs="+", choices=probes.PROBES, metavar="PROBE")
     parser.add_argument("--jobs", type=int, default=8)
+    parser.add_argument("--watched", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
     names = args.only or list(probes.PROBES)
+    if args.watched:
+        return run(args.tools[0], names)
     with ThreadPoolExecutor(args.jobs) as threads:
-        reached = launched(names, threads)
-        missed = set() if args.only else kernels() - reached
-        for kernel in missed:
-            print(f"No probe launches {kernel.__module__}.{kernel.__name__}", flush=True)
-        results = [threads.submit(sanitize, tool, name) for tool in args.tools for name in names]
-    return int(bool(missed) or not all(result.result() for result in results))
+        futures = [threads.submit(sanitize, tool, name) for tool in args.tools for name in names]
+    clean, reached = zip(*(future.result() for future in futures), strict=True)
+    missed = set() if args.only else kernels().difference(*reached)
+    for kernel in sorted(missed):
+        print(f"No probe launches {kernel}")
+    return int(bool(missed) or not all(clean))
 
 
 if __name__ == "__main__":
