@@ -93,15 +93,15 @@ def test_by_heads_has_one_devices_bits(ranks, case, name):
 def test_errors_are_one_devices(ranks, device, size, by, name):
     """With a different weak gate in each head, a wrong gradient of the state shows on all ranks but the last."""
     sharding = {"cu_seqlens": [0, 256] if size == 2 else [0, 37, 300], "by": by}
-    inputs = problem(name, sharding, torch.bfloat16, (128, 128) if device.type == "cuda" else (32, 32), (4, 4), False)
+    sizes, heads = (128, 128) if device.type == "cuda" else (32, 32), (16, 16)  # with few, dbeta's error is noisy
+    inputs = problem(name, sharding, torch.bfloat16, sizes, heads, False)
     found, whole = both(ranks, size, sharding, name, device, inputs)
     if by == "heads":
         assert_same_results(found[: 2 + len(inputs[0])], whole[: 2 + len(inputs[0])])
     wide = [[None if x is None else x.double() for x in group] for group in inputs]
     exact = work.differentiate(isodelta.reference, name, CPU, *wide, cu_seqlens=torch.tensor(sharding["cu_seqlens"]))
     for i, (a, b, c) in enumerate(zip(found, whole, exact, strict=True)):
-        slack = 1.1 if c.numel() > 2048 else 1.2  # the error of a few numbers, such as dbeta's, is itself noisy
-        assert relative_error(a, c) <= slack * relative_error(b, c) + 3e-7, i
+        assert relative_error(a, c) <= 1.1 * relative_error(b, c) + 3e-7, i
 
 
 @pytest.mark.gpu

@@ -24,11 +24,14 @@ def test_products_overlap_and_nothing_spills(dtype, monkeypatch, capsys):
         x, x, x, gate, gate, x, 1.0, plain, GateForm() if plain else GateForm(gate[0, 0], gate[0, 0], None, 1.0)
     )
     variants = host.variants(*host.arguments(3, *forward.describe(call, forward.tensors_of(call))))
-    for variant in (*variants, driver.Variant.of(scan.gated_delta_scan, host.scan_arguments(1, 128, plain))):
+    for variant in (*variants, driver.Variant.of(scan.gated_delta_scan, host.scan_arguments(1, 1, 128, plain))):
         compiled, log = variant.compile(1), capsys.readouterr().out
         assert " 0 bytes spill stores" in log and not re.findall(r".*(?:C75\d\d|warning).*", log)
         assert compiled.metadata.shared == 4 and not re.findall(r"\bbar(?:rier)?\.sync\s+0", compiled.asm["ptx"])
-    assert records.RESIDENT * (records.SHARED + 1024) <= 228 * 1024 and max(compose.SHARED, scan.SHARED) <= 227 * 1024
+    assert (
+        records.RESIDENT.value * (records.SHARED + 1024) <= 228 * 1024
+        and max(compose.SHARED, scan.SHARED) <= 227 * 1024
+    )
 
 
 def hard(x, name):
@@ -70,7 +73,8 @@ def test_maps_are_the_cpus(dtype, name, heads, v_heads):
         call = Call(*y, y.v, 1.0, name != "raw_keys", GateForm(), offsets)
         if device == "cuda" and ops.path_of(call) != "hopper":
             pytest.skip("needs Hopper")
-        found.append(split.find_maps(call, slots.to(device), spans.to(device), ops.routines_of(call))[:3].cpu())
+        path = ops.routines_of(call)
+        found.append(split.find_maps(call, slots.to(device), spans.to(device), max(lengths), path)[:3].cpu())
     for actual, expected in zip(*found, strict=True):
         for a, b in zip(actual.split(128, 2), expected.split(128, 2), strict=True):
             assert relative_error(a, b) <= (0.003 if dtype == torch.bfloat16 else 0.0006)

@@ -161,7 +161,7 @@ def test_the_kernels_table_is_the_hosts(gpu_kind):
         offsets = [5 + x for x in offsets_of(draw.choice([0, 1, 64, 129, draw.randrange(3000)]) for _ in range(count))]
         x = gpu_kind.indices([0]).expand(1, offsets[-1] + 9, 1, 1)
         call = Call(x, x, x, x, x, x, 1.0, True, GateForm(), gpu_kind.indices(offsets))
-        for rule in (segments.Rule(64, 64, 2**20), segments.Rule(500, 128, 5), segments.Rule(0, 256, 1)):
+        for rule in (segments.Rule(64, 64, 2**20), segments.Rule(500, 128, 5, 1500), segments.Rule(0, 256, 1)):
             table = segments.cut(call, rule)
             expected = segments.Segments(*(torch.empty_like(y, device="cpu") for y in table))
             segments._fill(expected, offsets, rule)
@@ -170,24 +170,24 @@ def test_the_kernels_table_is_the_hosts(gpu_kind):
 
 @pytest.mark.parametrize("wide", [False, True])
 def test_products_in_the_scan(kind, wide):
-    """Two chains, of four rows and of one."""
-    firsts, (key_dim, value_dim) = kind.indices([0, 4, 5]), kind[2:4]
+    """Two chains, of six rows and of one."""
+    chains, (key_dim, value_dim) = kind.indices([[0, 5, 1], [6, 0, 6]]), kind[2:4]
     extra = wide * key_dim
-    maps = torch.randn(3, 2, key_dim, value_dim + key_dim, device=kind.device) / key_dim**0.5
-    constants, matrices = maps.double().split((value_dim, key_dim), 3)
+    maps = torch.randn(6, 2, key_dim, value_dim + key_dim, device=kind.device) / key_dim**0.5
+    constants, matrices = maps[1:].double().split((value_dim, key_dim), 3)
     start = torch.randn(2, 2, value_dim + extra, key_dim, device=kind.device).mT
     x = kind.tokens(1)
     path = ops.routines_of(Call(*x, x.v, 1.0, True, GateForm()))
-    path.advance(maps, firsts, states := start[[0, 0, 0, 0, 1]].contiguous())
+    path.advance(maps, chains, states := start[[0] * 6 + [1]].contiguous())
     exact = [start[0].double()]
     for matrix, constant in zip(matrices, constants, strict=True):
         exact.append(matrix @ exact[-1] + torch.nn.functional.pad(constant, (0, extra)))
     assert relative_error(states, torch.stack([*exact, start[1]])) < (bound := 1e-5 if path.maps else 2e-6)
 
-    exact = (d_states := kind.states(5, 2)).double()
-    for r in (2, 1, 0):
+    exact = (d_states := kind.states(7, 2)).double()
+    for r in reversed(range(5)):
         exact[r] += matrices[r].mT @ exact[r + 1]
-    path.retreat(maps, firsts, d_states)
+    path.retreat(maps, chains, d_states)
     assert relative_error(d_states, exact) < bound
 
 
@@ -231,5 +231,5 @@ def test_kernels_compile(target, key_dim, monkeypatch):
         table = segments.cut(Call(x, x, x, x, x, x, 1.0, True, GateForm(), torch.tensor([0, 9])), segments.filling(1))
         maps = torch.empty(3, 1, key_dim, 32 + key_dim)
         for back in (False, True):
-            scan.run(maps, table.firsts, states, back)
+            scan.run(maps, table.chains, states, back)
     assert len(kernels) == 3 and all(kernel.metadata.shared <= 2**16 for kernel in kernels)

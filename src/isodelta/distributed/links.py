@@ -1,11 +1,11 @@
 """The tables for splitting time over ranks, worked out on the host once for each context and kind of call.
 
-There are two levels of chains (see `_delta.split.scan`). Across ranks a chain is a sequence, with a row for each of its
-pieces. Within a rank it is a piece, with a row for each of its segments and one more for the state that leaves it.
+There are two levels of chains (see `_delta.split.scan`). Across ranks a chain is a sequence, with a row for each border
+between its pieces. Within a rank it is a piece, with a row for each of its segments.
 """
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -15,92 +15,170 @@ from isodelta._delta.split import segments
 from isodelta._delta.split.segments import Rule
 from isodelta.distributed.context import Context, Piece, bounds, evenly
 
+Rows = slice | Tensor  # neighbours are a slice, so that reading them costs no copy
+Chain = tuple[int, int, int]
+
 
 class Side(NamedTuple):
-    """The pieces that a state leaves for another, or those that it enters from one."""
+    """The pieces that a state leaves for another, or those that it enters from one, rank after rank."""
 
-    own: Tensor  # this rank's: the rows of those states in its own table
-    rows: Tensor  # all, rank after rank: the rows of those states in the table across ranks
+    borders: Rows  # of each
+    order: Rows  # and the inverse: the piece at each border
     counts: tuple[list[int], list[int]]  # of each rank: its pieces, and the heads that it scans
 
 
 class Across(NamedTuple):
     leaving: Side
     entering: Side
-    firsts: Tensor
-    order: Tensor  # of the gathered maps, for the scan
+    chains: Tensor
 
 
-class Within(NamedTuple):
-    """Only pieces that are shared or cut have chains. The table ends in a row of zeros, for all other segments."""
+class Summary(NamedTuple):
+    """A scan through some pieces for one result each, in a table of its own."""
 
-    offsets: Tensor  # of all segments
+    chains: Tensor
+    size: int
+    firsts: Rows
+    lasts: Rows
+
+
+class Forward(NamedTuple):
+    """A segment has a map if its state goes on to another, on any rank."""
+
     map_slots: Tensor  # as in `Segments`
     spans: Tensor
-    firsts: Tensor
-    entries: Tensor  # for each segment, the row of the state that enters it
-    exits: Tensor  # and that leaves it
-    runs: list[tuple[slice, slice, Tensor]]  # of neighbours that have maps: their segments, their tokens and offsets
-    openers: tuple[Tensor, Tensor]  # the pieces that begin a sequence, and their first segments
-    closers: Tensor  # each piece's last segment
+    longest: int  # of those
+    leaving: Rows  # the first segments of the pieces that a state leaves, or without an initial state their maps
+    summary: Summary  # of those pieces
+    entering: Rows  # the first segments of the pieces that a state enters
+    openers: tuple[Rows, Tensor]  # the other pieces, and their first segments
+    chains: Tensor
 
 
-def link(context: Context, v: Tensor, shared_rule: Rule, rule: Rule | None) -> tuple[Across, Within]:
+class Backward(NamedTuple):
+    """Row r of its table is first the gradient that segment r owes, and then that which segment r - 1 is owed."""
+
+    runs: list[tuple[slice, slice, Tensor]]  # of neighbours that owe one: their segments, their tokens and offsets
+    entering: Rows  # all segments of the pieces that a state enters
+    summary: Summary  # of those pieces
+    leaving: Rows  # the rows after the pieces that a state leaves
+    closing: Rows  # and after the others
+    chains: Tensor
+
+
+class Links(NamedTuple):
+    offsets: Tensor  # of all segments
+    closers: Rows  # each piece's last segment
+    across: Across
+    forward: Forward
+    backward: Backward
+
+
+class _Cut(NamedTuple):
+    """A piece, in segments."""
+
+    first: int
+    count: int
+    first_map: int
+    entered: bool
+    left: bool
+
+    @property
+    def maps(self) -> int:
+        return self.count - 1 + self.left
+
+
+class _Tables(NamedTuple):
+    context: Context
+    like: Tensor
+
+    def integers(self, values: Iterable[int]) -> Tensor:
+        return self.context.indices(values, self.like, torch.int32)
+
+    def triples(self, values: Iterable[Chain]) -> Tensor:
+        return self.integers(itertools.chain.from_iterable(values)).view(-1, 3)
+
+    def chains(self, values: Iterable[Chain]) -> Tensor:
+        return self.triples(chain for chain in values if chain[1] > 0)
+
+    def rows(self, values: Iterable[int]) -> Rows:
+        rows = [*values]
+        run = range(first := rows[0] if rows else 0, first + len(rows))
+        return slice(run.start, run.stop) if rows == [*run] else self.context.indices(rows, self.like)
+
+    def summary(self, chains: Sequence[tuple[int, int]]) -> Summary:
+        """From the steps and the first map of each."""
+        *firsts, size = 0, *itertools.accumulate(steps + 1 for steps, _ in chains)
+        whole = [(first, *chain) for first, chain in zip(firsts, chains, strict=True)]
+        return Summary(self.chains(whole), size, self.rows(firsts), self.rows(x[0] + x[1] for x in whole))
+
+
+def link(context: Context, v: Tensor, shared_rule: Rule, rule: Rule | None, stateful: bool) -> Links:
     """`shared_rule` cuts the pieces of sequences that straddle ranks, and `rule` the others."""
-    shared, pieces = set(itertools.chain.from_iterable(context.chains)), context.pieces[context.rank]
-    starts: list[int] = []
-    entries: list[int] = []
-    heads, firsts, rows = [0], [0], {}
+    tables, pieces = _Tables(context, v), context.pieces[context.rank]
+    leaving, entering = ([p for chain in context.chains for p in chain[part]] for part in (slice(-1), slice(1, None)))
+    left, entered = set(leaving), set(entering)
+    offsets: list[int] = []
+    cuts, maps = [], 0
     for piece in pieces:
-        own_rule = shared_rule if piece in shared else rule
-        cuts = own_rule.starts(piece.row, piece.row + piece.length) if own_rule else [piece.row]
-        if piece in shared or len(cuts) > 1:
-            rows[piece] = firsts[-1], firsts[-1] + len(cuts)
-            firsts.append(rows[piece][1] + 1)
-        entries += range(*rows[piece]) if piece in rows else [-1]
-        starts += cuts
-        heads.append(len(starts))
+        own_rule = shared_rule if piece in left or piece in entered else rule
+        starts = own_rule.starts(piece.row, piece.row + piece.length) if own_rule else [piece.row]
+        cuts.append(cut := _Cut(len(offsets), len(starts), maps, piece in entered, piece in left))
+        offsets += starts
+        maps += cut.maps
+    offsets.append(bounds(pieces)[-1])
 
-    def table(values: Sequence[int]) -> Tensor:
-        return context.indices(values, v, torch.int32)
+    firsts = [0, *itertools.accumulate(len(chain) - 1 for chain in context.chains)]
+    chains = tables.chains((first, end - first - 1, first + 1) for first, end in itertools.pairwise(firsts))
+    return Links(
+        tables.integers(offsets),
+        tables.rows(cut.first + cut.count - 1 for cut in cuts),
+        Across(_side(tables, leaving), _side(tables, entering), chains),
+        _forward(tables, cuts, offsets, stateful),
+        _backward(tables, cuts, offsets),
+    )
 
-    offsets, numbers, runs = [*starts, bounds(pieces)[-1]], itertools.count(), []
-    for mapped, group in itertools.groupby(range(len(starts)), lambda i: entries[i] >= 0):
-        if mapped:
+
+def _side(tables: _Tables, pieces: list[Piece]) -> Side:
+    ranks, indices = tables.context.ranks, range(len(pieces))
+    borders, counts = sorted(indices, key=lambda i: (pieces[i].rank, pieces[i].number)), [0] * ranks
+    for piece in pieces:
+        counts[piece.rank] += 1
+    heads = [*map(len, evenly(tables.like.shape[2], ranks))]
+    return Side(tables.rows(borders), tables.rows(sorted(indices, key=borders.__getitem__)), (counts, heads))
+
+
+def _forward(tables: _Tables, cuts: list[_Cut], offsets: list[int], stateful: bool) -> Forward:
+    slots = [cut.first_map + i if i < cut.maps else -1 for cut in cuts for i in range(cut.count)]
+    spans = segments.spans_of([(offsets[i], offsets[i + 1]) for i, slot in enumerate(slots) if slot >= 0])
+    left, openers = [cut for cut in cuts if cut.left], [i for i, cut in enumerate(cuts) if not cut.entered]
+    skipped = int(not stateful)
+    return Forward(
+        tables.integers(slots),
+        tables.triples(spans),
+        max((span[1] for span in spans), default=0),
+        tables.rows(cut.first if stateful else cut.first_map for cut in left),
+        tables.summary([(cut.count - skipped, cut.first_map + skipped) for cut in left]),
+        tables.rows(cut.first for cut in cuts if cut.entered),
+        (tables.rows(openers), tables.context.indices((cuts[i].first for i in openers), tables.like)),
+        tables.chains((cut.first, cut.count - 1, cut.first_map) for cut in cuts),
+    )
+
+
+def _backward(tables: _Tables, cuts: list[_Cut], offsets: list[int]) -> Backward:
+    owing, runs = [i > 0 or cut.entered for cut in cuts for i in range(cut.count)], []
+    for owes, group in itertools.groupby(range(len(owing)), owing.__getitem__):
+        if owes:
             run = [*group]
             ends = offsets[run[0] : run[-1] + 2]
-            runs.append((slice(run[0], run[-1] + 1), slice(ends[0], ends[-1]), table([x - ends[0] for x in ends])))
-    spans = segments.spans_of([(offsets[i], offsets[i + 1]) for i, row in enumerate(entries) if row >= 0])
-    openers = [piece.number for piece in pieces if piece.position == 0]
-    within = Within(
-        table(offsets),
-        table([next(numbers) if row >= 0 else -1 for row in entries]),
-        table([x for span in spans for x in span]).view(-1, 3),
-        table(firsts),
-        context.indices((row if row >= 0 else firsts[-1] for row in entries), v),
-        context.indices((row + 1 if row >= 0 else firsts[-1] for row in entries), v),
+            own = tables.integers(x - ends[0] for x in ends)
+            runs.append((slice(run[0], run[-1] + 1), slice(ends[0], ends[-1]), own))
+    entered = [cut for cut in cuts if cut.entered]
+    return Backward(
         runs,
-        (context.indices(openers, v), context.indices((heads[i] for i in openers), v)),
-        context.indices((head - 1 for head in heads[1:]), v),
-    )
-    return _across(context, v, rows), within
-
-
-def _across(context: Context, v: Tensor, own_rows: dict[Piece, tuple[int, int]]) -> Across:
-    chains, heads = context.chains, [*map(len, evenly(v.shape[2], context.ranks))]
-    rows = {piece: row for row, piece in enumerate(itertools.chain.from_iterable(chains))}
-
-    def side(pieces: list[Piece], leaving: bool) -> Side:
-        pieces = sorted(pieces, key=lambda p: (p.rank, p.number))
-        counts = [0] * context.ranks
-        for piece in pieces:
-            counts[piece.rank] += 1
-        own = context.indices((own_rows[p][leaving] for p in pieces if p.rank == context.rank), v)
-        return Side(own, context.indices((rows[p] + leaving for p in pieces), v), (counts, heads))
-
-    leaving, entering = ([p for chain in chains for p in chain[part]] for part in (slice(-1), slice(1, None)))
-    arrival = {p: i for i, p in enumerate(sorted(leaving, key=lambda p: (p.rank, p.number)))}
-    firsts = context.indices([0, *itertools.accumulate(map(len, chains))], v, torch.int32)
-    return Across(
-        side(leaving, True), side(entering, False), firsts, context.indices(map(arrival.__getitem__, leaving), v)
+        tables.rows(cut.first + i for cut in entered for i in range(cut.count)),
+        tables.summary([(cut.count - 1, cut.first_map) for cut in entered]),
+        tables.rows(cut.first + cut.count for cut in cuts if cut.left),
+        tables.rows(cut.first + cut.count for cut in cuts if not cut.left),
+        tables.chains((cut.first + 1, cut.maps - 1, cut.first_map + 1) for cut in cuts),
     )

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from isodelta._core.launch import Launcher
+from isodelta._core.launch import Launcher, from_hopper_on
 from isodelta._delta.call import Call
 from isodelta._delta.portable import plan, states, tiles
 from isodelta._delta.portable.tiles import TILE, product
@@ -18,12 +18,13 @@ _COLUMNS = tl.constexpr(16)  # of the state, in one block of the scan
 def _measure(batch: tl.tuple, rule: tl.tuple, n: tl.tensor) -> tuple[tl.tensor, ...]:
     """A sequence's start and end, the length and number of its segments, and the tiles in those that have maps."""
     given, stride, length, good = batch
-    above, least, pieces = rule
+    above, least, pieces, ample = rule
     start, end = n * length, (n + 1) * length
     if given is not None:
         start = tl.load(given + n * stride, n < good, 0).to(tl.int32)
         end = tl.load(given + (n + 1) * stride, n < good, -1).to(tl.int32)
     size = tl.maximum(end - start, 1)
+    pieces = tl.where(size >= ample, pieces, (pieces + 1) // 2)
     step = tl.where(size > above, tl.maximum(least, tl.cdiv(size, TILE * pieces) * TILE), size)
     parts = tl.where(n < good, tl.cdiv(size, step), 1)
     return start, end, step, parts, (parts - 1) * step // TILE
@@ -40,10 +41,10 @@ def _write(
         tl.store(table[4] + 3 * number + field, values[4 + field], mapped)
 
 
-@triton.jit(do_not_specialize=range(7, 21))
+@triton.jit(do_not_specialize=range(7, 22))
 def _cut(
     offsets: tl.tensor,
-    firsts: tl.tensor,
+    chains: tl.tensor,
     own_slots: tl.tensor,
     final_slots: tl.tensor,
     map_slots: tl.tensor,
@@ -57,6 +58,7 @@ def _cut(
     above: tl.int32,
     least: tl.int32,
     pieces: tl.int32,
+    ample: tl.int32,
     v_heads: tl.int32,
     initial_slot: tl.int64,
     initial_head: tl.int64,
@@ -70,8 +72,12 @@ def _cut(
     initial_value: tl.tensor,
     K: tl.constexpr,
     V: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """See `segments.cut`. Each block copies a part of a sequence's state, and the first also writes its segments."""
+    if OVERLAP:
+        tl.extra.cuda.gdc_wait()
+        tl.extra.cuda.gdc_launch_dependents()
     n, head, value = states.share(tl.program_id(0), v_heads, V, _BLOCK)
     n, good, tail = n.to(tl.int32), count, count * length
     state = states.constant(0.0, K, _BLOCK)
@@ -81,7 +87,7 @@ def _cut(
     if given is not None:
         good = plan.count_good(given, stride, count, length).to(tl.int32)
         tail = tl.where(good == count, tl.load(given + count * stride).to(tl.int32), -1)
-    batch, rule = (given, stride, length, good), (above, least, pieces)
+    batch, rule = (given, stride, length, good), (above, least, pieces, ample)
     lanes, first, done = tl.arange(0, _LANES), 0, 0
     for base in range(0, n, _LANES):
         earlier = _measure(batch, rule, base + lanes)
@@ -96,8 +102,9 @@ def _cut(
         table = (offsets, own_slots, final_slots, map_slots, spans)
         start, end, step, parts, mapped = _measure(batch, rule, n)
         tl.store(offsets, start, n == 0)
-        tl.store(firsts, 0, n == 0)
-        tl.store(firsts + n + 1, first + parts)
+        tl.store(chains + 3 * n, first)
+        tl.store(chains + 3 * n + 1, parts - 1)
+        tl.store(chains + 3 * n + 2, first - n)
         for base in range(0, parts, _LANES):
             j = base + lanes
             r, inner, left = first + j, j < parts - 1, start + j * step
@@ -127,7 +134,7 @@ def _times(state: tl.tuple, matrix: tl.tensor, K: tl.constexpr, TRANSPOSED: tl.c
 def _scan(
     table: tl.tensor,
     maps: tl.tensor,
-    firsts: tl.tensor,
+    chains: tl.tensor,
     v_heads: tl.int32,
     K: tl.constexpr,
     V: tl.constexpr,
@@ -137,7 +144,8 @@ def _scan(
 ) -> None:
     """One chain, one head and a few of the table's WIDTH columns. See `scan.run`."""
     n, head, value = states.share(tl.program_id(0), v_heads, WIDTH, _COLUMNS)
-    first, last = tl.load(firsts + n), tl.load(firsts + n + 1) - 1
+    first, steps, first_map = tl.load(chains + 3 * n), tl.load(chains + 3 * n + 1), tl.load(chains + 3 * n + 2)
+    last = first + steps
     if first == last:
         return
     table, stride = table + head * (K * WIDTH), v_heads.to(tl.int64) * (K * WIDTH)
@@ -145,7 +153,8 @@ def _scan(
     state = states.load(table + (last if BACK else first) * stride, (WIDTH, 1), True, value, state, K, WIDTH)
     for i in tl.range(0, last - first, num_stages=STAGES):
         r = last - 1 - i if BACK else first + i
-        own, target = maps + ((r - n) * v_heads + head) * (K * (V + K)), table + (r + 1 - BACK) * stride
+        own = maps + ((r - first + first_map).to(tl.int64) * v_heads + head) * (K * (V + K))
+        target = table + (r + 1 - BACK) * stride
         constant = states.load(target if BACK else own, (V if BACK else V + K, 1), True, value, state, K, V)
         mapped = _times(state, own + V, K, BACK, V)
         state = ()
@@ -160,17 +169,19 @@ _launch_cut, _launch_scan = Launcher(_cut), Launcher(_scan)
 def cut(table: tuple[Tensor, ...], call: Call, rule: tuple[int, ...]) -> None:
     given, (rows, v_heads, key_dim, width) = call.cu_seqlens, table[-1].shape
     a, b = ((0, 0, 0, 0) if x is None else x.stride() for x in (call.initial, call.final))
+    overlap = from_hopper_on(call.q.device)
     _launch_cut(
         (call.sequences * v_heads * triton.cdiv(width, _BLOCK.value), 1, 1),
         *(*table, given, 0 if given is None else given.stride(0), call.sequences, call.q.shape[1], rows),
-        *(*rule, v_heads, *a[:2], *b[:2], call.final, *b[2:], call.initial, *a[2:], key_dim, width),
+        *(*rule, v_heads, *a[:2], *b[:2], call.final, *b[2:], call.initial, *a[2:], key_dim, width, overlap),
+        **({"launch_pdl": True} if overlap else {}),
     )
 
 
-def scan(maps: Tensor, firsts: Tensor, table: Tensor, back: bool) -> None:
+def scan(maps: Tensor, chains: Tensor, table: Tensor, back: bool) -> None:
     _, v_heads, key_dim, width = table.shape
     _launch_scan(
-        ((len(firsts) - 1) * v_heads * triton.cdiv(width, _COLUMNS.value), 1, 1),
-        *(table, maps, firsts, v_heads, key_dim, maps.shape[3] - key_dim, width, back, 2 if key_dim <= 128 else 1),
+        (len(chains) * v_heads * triton.cdiv(width, _COLUMNS.value), 1, 1),
+        *(table, maps, chains, v_heads, key_dim, maps.shape[3] - key_dim, width, back, 2 if key_dim <= 128 else 1),
         num_stages=1,
     )

@@ -20,16 +20,16 @@ class Routines(NamedTuple):
     forward: Callable[[Call], None]
     backward: Callable[[Call, Grads], None]
     rewind: Callable[[Call, Tensor], None]  # of the backward, only the initial state's gradient
-    maps: Callable[[Call, Tensor, Tensor], None] | None = None  # given `Segments.spans`; else `forward` finds them
+    maps: Callable[[Call, Tensor, int, Tensor], None] | None = None  # see `find_maps`, which can do without
     scan: Callable[[Tensor, Tensor, Tensor, bool], None] = scan.run
 
-    def advance(self, maps: Tensor, firsts: Tensor, states: Tensor) -> None:
-        if maps.numel():
-            self.scan(maps, firsts, states, False)
+    def advance(self, maps: Tensor, chains: Tensor, states: Tensor) -> None:
+        if maps.numel() and len(chains):
+            self.scan(maps, chains, states, False)
 
-    def retreat(self, maps: Tensor, firsts: Tensor, d_states: Tensor) -> None:
-        if maps.numel():
-            self.scan(maps, firsts, d_states, True)
+    def retreat(self, maps: Tensor, chains: Tensor, d_states: Tensor) -> None:
+        if maps.numel() and len(chains):
+            self.scan(maps, chains, d_states, True)
 
 
 def forward_rule(setting: int, call: Call, path: Routines) -> segments.Rule | None:
@@ -41,9 +41,9 @@ def forward(call: Call, setting: int, path: Routines) -> None:
     rule = forward_rule(setting, call, path)
     if rule is None:
         return path.forward(call)
-    table = segments.cut(call, rule)
+    table, longest = segments.cut(call, rule), rule.longest(call.q.shape[1])
     call = _packed(call, table)
-    path.advance(find_maps(call, table.map_slots, table.spans, path), table.firsts, table.entries)
+    path.advance(find_maps(call, table.map_slots, table.spans, longest, path), table.chains, table.entries)
     final_slots = None if call.final is None else table.final_slots
     return path.forward(replace(call, initial=table.entries, initial_slots=table.own_slots, final_slots=final_slots))
 
@@ -53,34 +53,34 @@ def backward(call: Call, grads: Grads, setting: int, path: Routines) -> None:
     rule = segments.rule_for(setting, call, fewest=32)
     if rule is None:
         return path.backward(call, grads)
-    table = segments.cut(replace(call, final=None), rule)
+    table, longest = segments.cut(replace(call, final=None), rule), rule.longest(call.q.shape[1])
     call = _packed(call, table)
-    path.advance(maps := find_maps(call, table.map_slots, table.spans, path), table.firsts, table.entries)
+    path.advance(maps := find_maps(call, table.map_slots, table.spans, longest, path), table.chains, table.entries)
 
     d_entries, d_exits = torch.empty_like(table.entries), torch.zeros_like(table.entries)
     if call.final is not None:
-        d_exits[table.firsts[1:] - 1] = call.final.float()
+        d_exits[table.chains[:, 0] + table.chains[:, 1]] = call.final.float()
     call = replace(call, initial=table.entries, final=d_exits)
     path.rewind(call, d_entries)
-    path.retreat(maps, table.firsts, d_entries)
+    path.retreat(maps, table.chains, d_entries)
     torch.where((table.map_slots[:-1] >= 0).view(-1, 1, 1, 1), d_entries[1:], d_exits[:-1], out=d_exits[:-1])
     del maps
 
     path.backward(call, Grads._make((*map(_flat, grads[:5]), None if grads.initial is None else d_entries)))
     if grads.initial is not None:
-        torch.index_select(d_entries, 0, table.firsts[:-1], out=grads.initial)
+        torch.index_select(d_entries, 0, table.chains[:, 0], out=grads.initial)
     return None
 
 
-def find_maps(call: Call, slots: Tensor, spans: Tensor, path: Routines) -> Tensor:
-    """Of some of a packed call's sequences, as `Segments.map_slots` and `spans` name them.
+def find_maps(call: Call, slots: Tensor, spans: Tensor, longest: int, path: Routines) -> Tensor:
+    """Of some of a packed call's sequences, as `Segments.map_slots` and `spans` name them. None is above `longest`.
 
     N is the state that zeros become, and M is the one that the identity becomes when all values are zero.
     """
     key_dim, (_, _, v_heads, value_dim) = call.k.shape[3], call.v.shape
     maps = call.v.new_empty((len(spans), v_heads, key_dim, value_dim + key_dim), dtype=torch.float32)
     if len(maps) and path.maps is not None:
-        path.maps(call, spans, maps)
+        path.maps(call, spans, longest, maps)
     elif len(maps):
         assert call.cu_seqlens is not None
         wanted = F.pad((call.cu_seqlens.diff() * (slots >= 0))[:, None], (1, 0))  # spares a GPU the other rows

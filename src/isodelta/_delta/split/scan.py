@@ -1,10 +1,8 @@
 """Taking states through chains of maps, in fp32.
 
-A chain is the rows `firsts[n]` to `firsts[n + 1]` of a table of states [R, HV, K, V]. `maps` is [R - N, HV, K, V + K],
-each N beside its M, and map r - n leads from row r of chain n to the next.
+`maps` is [M, HV, K, V + K], each N beside its M, and `states` is a table [R, HV, K, V]. Each row of `chains` names a row
+of that table, a number of steps and a map. That map leads from that row to the next, and so on.
 """
-
-import itertools
 
 import torch
 import torch.nn.functional as F
@@ -15,7 +13,7 @@ from isodelta._delta.cpu import product
 from isodelta._delta.split import segments
 
 
-def run(maps: Tensor, firsts: Tensor, states: Tensor, back: bool) -> None:
+def run(maps: Tensor, chains: Tensor, states: Tensor, back: bool) -> None:
     """Fills each chain's rows from its first. The states may have more columns than N, which is then zero there.
 
     Going back, each row holds its state's gradient through its own segment's results, and gains the later rows' part.
@@ -23,15 +21,16 @@ def run(maps: Tensor, firsts: Tensor, states: Tensor, back: bool) -> None:
     if segments.on_gpu(states):
         from isodelta._delta.split import gpu
 
-        gpu.scan(maps, firsts, states, back)
+        gpu.scan(maps, chains, states, back)
         return
     constants, matrices = maps.split((maps.shape[3] - maps.shape[2], maps.shape[2]), 3)
-    for n, (first, end) in enumerate(itertools.pairwise(firsts.tolist())):
-        for r in reversed(range(first, end - 1)) if back else range(first, end - 1):
+    for first, steps, first_map in chains.tolist():
+        for i in reversed(range(steps)) if back else range(steps):
+            r, matrix = first + i, matrices[first_map + i]
             if back:
-                states[r] = _step(matrices[r - n].mT, states[r + 1], states[r])
+                states[r] = _step(matrix.mT, states[r + 1], states[r])
             else:
-                states[r + 1] = _step(matrices[r - n], states[r], constants[r - n])
+                states[r + 1] = _step(matrix, states[r], constants[first_map + i])
 
 
 def _step(matrix: Tensor, state: Tensor, constant: Tensor) -> Tensor:

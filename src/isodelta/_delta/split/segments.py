@@ -11,19 +11,30 @@ from isodelta._delta.call import TILE, Call
 AUTO = -1  # as a setting; 0 cuts nothing, and any other is the length of a segment
 _STREAMS = 128  # about as many as a large GPU runs at once
 _LEAST = 1024  # tokens; shorter segments spend too much of their time on states
+_AMPLE = 4096  # under this length, half as many segments do as well, and their scan is shorter
 
 
 class Rule(NamedTuple):
-    """A sequence longer than `above` is cut into `pieces` equal runs of tiles, unless they would be under `least`."""
+    """A sequence longer than `above` is cut into `pieces` equal runs of tiles, unless they would be under `least`.
+    One shorter than `ample` gets half as many."""
 
     above: int
     least: int
     pieces: int
+    ample: int = 0
+
+    def most(self, length: int) -> int:
+        return self.pieces if length >= self.ample else (self.pieces + 1) // 2
+
+    def step(self, length: int) -> int:
+        return max(self.least, -(-length // (TILE * self.most(length))) * TILE)
+
+    def longest(self, tokens: int) -> int:
+        """Of the segments that have maps, in sequences of at most this length."""
+        return max(self.step(tokens), self.step(min(tokens, self.ample - 1)))
 
     def starts(self, start: int, end: int) -> list[int]:
-        if end - start <= self.above:
-            return [start]
-        return [*range(start, end, max(self.least, -(-(end - start) // (TILE * self.pieces)) * TILE))]
+        return [start] if end - start <= self.above else [*range(start, end, self.step(end - start))]
 
 
 def setting(split_time: object) -> int:
@@ -38,7 +49,8 @@ def setting(split_time: object) -> int:
 
 def filling(v_heads: int) -> Rule:
     """Enough segments for one sequence to fill a GPU."""
-    return Rule(0, _LEAST, max(1, _STREAMS // v_heads))
+    pieces = max(1, _STREAMS // v_heads)
+    return Rule(0, _LEAST, pieces, _AMPLE * max(pieces, 8))
 
 
 def rule_for(setting: int, call: Call, fewest: int) -> Rule | None:
@@ -60,7 +72,7 @@ class Segments(NamedTuple):
     """
 
     offsets: Tensor  # [R + 1]
-    firsts: Tensor  # [N + 1]: each sequence's first segment
+    chains: Tensor  # [N, 3]: each sequence's first segment, how many maps it has, and the first of those
     own_slots: Tensor  # [R]: r, or -1 if it is spare
     final_slots: Tensor  # [R]: n if it ends its sequence, or -1
     map_slots: Tensor  # [R]: its map, or -1
@@ -72,9 +84,10 @@ def cut(call: Call, rule: Rule) -> Segments:
     """Of the entries, only each sequence's first is filled in. After a bad offset, `call.final` becomes NaN."""
     batch, length = call.q.shape[:2]
     count, tokens = call.sequences, batch * length
-    maps = min(max(tokens - 1, 0) // rule.least, min(count, tokens // (rule.above + 1)) * (rule.pieces - 1))
+    most = min(count, tokens // (rule.above + 1)) * (rule.most(length) - 1)
+    maps = min(max(tokens - 1, 0) // rule.least, most)
     rows = count + maps
-    shapes = (rows + 1, count + 1, rows, rows, rows, (maps, 3))
+    shapes = (rows + 1, (count, 3), rows, rows, rows, (maps, 3))
     entries = call.q.new_empty((rows, call.v.shape[2], call.k.shape[3], call.v.shape[3]), dtype=torch.float32)
     table = Segments._make((*(call.q.new_empty(shape, dtype=torch.int32) for shape in shapes), entries))
     if on_gpu(call.q):
@@ -84,7 +97,7 @@ def cut(call: Call, rule: Rule) -> Segments:
     else:
         offsets = [n * length for n in range(batch + 1)] if call.cu_seqlens is None else call.cu_seqlens.tolist()
         _fill(table, offsets, rule)
-        entries[table.firsts[:-1]] = 0 if call.initial is None else call.initial.float()
+        entries[table.chains[:, 0]] = 0 if call.initial is None else call.initial.float()
     return table
 
 
@@ -101,15 +114,15 @@ def spans_of(segments: list[tuple[int, int]], spare: int = 0) -> list[tuple[int,
 def _fill(table: Segments, offsets: list[int], rule: Rule) -> None:
     records: list[tuple[int, ...]] = []
     mapped: list[tuple[int, int]] = []
-    firsts = [0]
+    chains = []
     for n, (start, end) in enumerate(itertools.pairwise(offsets)):
         starts = rule.starts(start, end)
+        chains.append((len(records), len(starts) - 1, len(mapped)))
         for segment in itertools.pairwise(starts):
             records.append((segment[0], len(records), -1, len(mapped)))
             mapped.append(segment)
         records.append((starts[-1], len(records), n, -1))
-        firsts.append(len(records))
     spare = len(table.spans) - len(mapped)
     bounds, *slots = zip(*records, *[(offsets[-1], -1, -1, -1)] * spare, strict=True)
-    for target, values in zip(table, ((*bounds, offsets[-1]), firsts, *slots, spans_of(mapped, spare)), strict=False):
+    for target, values in zip(table, ((*bounds, offsets[-1]), chains, *slots, spans_of(mapped, spare)), strict=False):
         target.copy_(torch.tensor(values, device="cpu").view(target.shape))

@@ -1,18 +1,21 @@
-"""The kernel that composes a segment's tiles. A block takes one value head, and each of its two warpgroups 64 rows of
-P and N. They never meet, so one's arithmetic runs under the other's products."""
+"""The kernel that composes a segment's tiles. Each of a block's first two warpgroups takes 64 rows of P and N, or for a
+halved job only one works. A warp of the third takes the jobs and feeds them."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from isodelta._delta.hopper import copies, mma, ptx, record
 from isodelta._delta.hopper.fragments import BLOCK, MATRIX, indices, load_vector, narrow
-from isodelta._delta.hopper.maps import records
-from isodelta._delta.hopper.maps.records import LIFT, Spans, load_tile, span
+from isodelta._delta.hopper.maps import jobs, records
+from isodelta._delta.hopper.maps.jobs import BOTH, Job
+from isodelta._delta.hopper.maps.reach import Spans, follow
+from isodelta._delta.hopper.maps.records import BLOCK_SIZE, LIFT, load_tile
 from isodelta._delta.hopper.maps.scan import own_rows
 from isodelta._delta.hopper.schedule import Tile
 
 _DEPTH = gl.constexpr(5)  # tiles in shared memory
-_KEYS, _VALUES, _RECORD, _STAGE = (gl.constexpr(i * MATRIX.value) for i in (0, 2, 4, 5))
+_KEYS, _VALUES, _INVERSE, _STAGE = (gl.constexpr(i * MATRIX.value) for i in (0, 2, 4, 5))
+_SCALES, _TICKET = gl.constexpr(_INVERSE.value + 12 * BLOCK_SIZE.value), gl.constexpr(_STAGE.value - 4)
 _LOADED, _RELEASED, SHARED = (gl.constexpr(_DEPTH.value * _STAGE.value + 64 * i) for i in range(3))  # rings of 8
 
 
@@ -27,18 +30,49 @@ def _barrier(ring: gl.constexpr, t: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _request(t: gl.tensor, segment: gl.tuple) -> None:
-    """The segment's t-th tile from its end."""
-    start, length, first, v_heads, head, key_head = segment
-    number = ((length - 1) >> 6) - t
-    if number >= 0:
-        tile = Tile(0, head, start + 64 * number, gl.minimum(length - 64 * number, 64), False)
-        at, loaded = _stage(t), _barrier(_LOADED, t)
-        ptx.wait(_barrier(_RELEASED, t - _DEPTH), (t - _DEPTH) >> 3 & 1)
-        ptx.expect(loaded, 4 * MATRIX + records.SIZE)
-        load_tile(at + _KEYS, copies.tensor_map(0, "gated_delta_compose"), tile, key_head, loaded)
-        ptx.load_bytes(at + _RECORD, first + number.to(gl.int64) * v_heads * records.SIZE, records.SIZE, loaded)
-        load_tile(at + _VALUES, copies.tensor_map(1, "gated_delta_compose"), tile, tile.head, loaded)
+def _wait(ring: gl.constexpr, t: gl.tensor) -> None:
+    ptx.wait(_barrier(ring, t), t >> 3 & 1)
+
+
+@gluon.jit
+def _request(t: gl.tensor, tile: Tile, prepared: gl.tensor, group: gl.tensor) -> None:
+    at, loaded = _stage(t), _barrier(_LOADED, t)
+    ptx.expect(loaded, 4 * MATRIX + records.SIZE)
+    load_tile(at + _KEYS, copies.tensor_map(0, "gated_delta_compose"), tile, tile.head // group, loaded)
+    ptx.load_bytes(at + _INVERSE, prepared, BLOCK_SIZE, loaded)  # around the two zero blocks that the product reads
+    ptx.load_bytes(at + _INVERSE + 2 * BLOCK_SIZE, prepared + BLOCK_SIZE, 5 * BLOCK_SIZE, loaded)
+    ptx.load_bytes(at + _INVERSE + 8 * BLOCK_SIZE, prepared + 6 * BLOCK_SIZE, records.SIZE - 6 * BLOCK_SIZE, loaded)
+    load_tile(at + _VALUES, copies.tensor_map(1, "gated_delta_compose"), tile, tile.head, loaded)
+
+
+@gluon.jit
+def _feed(job_list: gl.tensor, scratch: gl.tensor, v_heads: gl.tensor, group: gl.tensor) -> None:
+    """Each segment from its end. After the last job comes a stage with nothing but a negative ticket."""
+    t, ticket, count = 0, gl.program_id(0), ptx.uniform(gl.load(job_list + 1))
+    while ticket < count:
+        job = jobs.read(job_list, ticket)
+        for i in range(job.tiles):
+            number = ((job.length - 1) >> 6) - i
+            tile = Tile(0, job.head, job.start + 64 * number, gl.minimum(job.length - 64 * number, 64), False)
+            _hand_out(t, ticket)
+            _request(t, tile, scratch + ((job.first + number).to(gl.int64) * v_heads + job.head) * records.SIZE, group)
+            t += 1
+        ticket = jobs.next_ticket(job_list)
+    _hand_out(t, -1)
+    ptx.arrive(_barrier(_LOADED, t))
+
+
+@gluon.jit
+def _hand_out(t: gl.tensor, ticket: gl.tensor) -> None:
+    _wait(_RELEASED, t - _DEPTH)
+    ptx.store_shared(_stage(t) + _TICKET, gl.to_tensor(ticket).to(gl.float32, bitcast=True))
+    ptx.sync_warp()
+
+
+@gluon.jit
+def _ticket(t: gl.tensor) -> gl.tensor:
+    _wait(_LOADED, t)
+    return ptx.uniform(ptx.load_shared(_stage(t) + _TICKET).to(gl.int32, bitcast=True))
 
 
 @gluon.jit
@@ -51,72 +85,109 @@ def _operand(x: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
+def _scale_keys(at: gl.tensor, fresh: gl.tensor, job: Job, dtype: gl.constexpr) -> None:
+    """fp16 keys get their powers of two, once."""
+    if dtype == gl.float16:
+        thread = ptx.read("%tid.x")
+        if fresh & (thread < 64):
+            copies.scale_key(at + _KEYS, at + _SCALES + records.POWERS - record.KEY_POWERS, thread)
+        ptx.sync_warpgroup(gl.where(job.half == BOTH, 8, 4))
+
+
+@gluon.jit
+def _solve(rounded: gl.tensor, at: gl.tensor) -> gl.tuple:
+    """Z and its scales for P, from P in 16 bits."""
+    y = mma.with_rows(rounded, mma.locate(at + _KEYS))
+    ptx.pin()
+    read = load_vector(at + _SCALES + records.READ, 64)
+    z = mma.with_lower(_operand(mma.finish(y, 0) * read, gl.float16), mma.locate(at + _INVERSE))
+    ptx.pin()
+    erase = load_vector(at + _SCALES + records.ERASE, 64)
+    return mma.finish(z, 0), erase
+
+
+@gluon.jit
+def _compose(job: Job, begin: gl.tensor, dtype: gl.constexpr) -> gl.tuple:
+    """N, P and `later`."""
+    end, thread = begin + job.tiles, ptx.thread_here()
+    row, column = indices(128)
+    excess = 64 * (job.half & 1) + 16 * (thread >> 5) + (thread >> 2 & 7) - 2 * (thread & 3)  # of row over column
+    p = gl.where(excess == (column & ~6) - (row & 8), LIFT, 0.0)
+    n = gl.zeros([64, 128], gl.float32, BLOCK)
+    later, unit = 1.0, 1e-30 if dtype == gl.float16 else 1.0
+    _scale_keys(_stage(begin), True, job, dtype)
+    z, erase = _solve(_operand(p, dtype), _stage(begin))
+    for t in range(begin, end):
+        following = gl.minimum(t + 1, end - 1)
+        at, ahead = _stage(t), _stage(following)
+        write = load_vector(at + _SCALES + records.WRITE, 64) * later
+        later *= ptx.load_shared(at + _SCALES + records.DECAY)
+        if dtype == gl.float16:  # N is held in units of the largest weight so far
+            larger = gl.maximum(gl.max(gl.max(write, 1), 0), unit)
+            n, write, unit = n * gl.div_rn(unit, larger), write * gl.div_rn(1.0, larger), larger
+        p = mma.with_columns(_operand(z * erase, dtype), mma.locate(at + _KEYS), p)
+        ptx.pin()
+        n = mma.with_columns(_operand(z * write, dtype), mma.locate(at + _VALUES), n)
+        ptx.pin()
+        _wait(_LOADED, following)
+        _scale_keys(ahead, following > t, job, dtype)
+        p = mma.finish(p, 1)
+        rounded = _operand(p, dtype)
+        ptx.pin()
+        n = mma.finish(n, 0)
+        z, erase = _solve(rounded, ahead)
+        ptx.arrive(_barrier(_RELEASED, t))
+    return n * (unit * (1 / (LIFT * LIFT))), p, later
+
+
+@gluon.jit
+def _work(warp: gl.tensor, job_list: gl.tensor, maps: gl.tensor, v_heads: gl.tensor, dtype: gl.constexpr) -> None:
+    begin = 0
+    ticket = _ticket(begin)
+    while ticket >= 0:
+        job = jobs.read(job_list, ticket)
+        if (job.half == BOTH) | (warp < 4):
+            n, p, later = _compose(job, begin, dtype)
+            job = jobs.read(job_list, ticket)  # again, as the loop has no registers to spare
+            row = (job.number.to(gl.int64) * v_heads + job.head) * 128 + 64 * (job.half & 1)
+            pointers = own_rows(maps + 256 * row, 256, 128)
+            ptx.store_global(pointers, n, True)
+            ptx.store_global(pointers + 128, p * gl.where(64 * job.tiles < job.length, 0.0, later * (1 / LIFT)), True)
+        else:
+            for t in range(begin, begin + job.tiles):
+                _wait(_LOADED, t)
+                ptx.arrive(_barrier(_RELEASED, t))
+        begin += job.tiles
+        ticket = _ticket(begin)
+
+
+@gluon.jit
 def gated_delta_compose(
     k_map: gl.base_value,
     v_map: gl.base_value,
     scratch: gl.tensor,
+    job_list: gl.tensor,
     maps: gl.tensor,
     spans: Spans,
-    v_heads: gl.tensor,
     group: gl.tensor,
-    apart: gl.tensor,
 ) -> None:
-    """The grid is (HV, maps in two axes). With SMs to spare, `apart` is 1 and each half has a block to itself."""
-    dtype: gl.constexpr = scratch.dtype.element_ty
-    warp, warps = ptx.warp(), 8 >> apart
-    head, half = gl.program_id(0) >> apart, gl.program_id(0) & apart
+    """There is a block for each SM."""
+    warp = ptx.warp()
     ptx.declare_shared()
-    ptx.init_barrier(_barrier(_LOADED, warp), 1)
-    ptx.init_barrier(_barrier(_RELEASED, warp), warps)
+    if warp < 8:
+        ptx.init_barrier(_barrier(_LOADED, warp), 1)
+        ptx.init_barrier(_barrier(_RELEASED, warp), 8)
+    for name in gl.static_range(2):
+        ptx.do("prefetch.tensormap [$1];", ",l", (copies.tensor_map(name, "gated_delta_compose"),))
+    for t in range(_DEPTH):  # X's blocks above the diagonal stay zero
+        ptx.do("st.shared.v4.b32 [$1], {0, 0, 0, 0};", ",r", (_stage(t) + _INVERSE + 16 * ptx.read("%tid.x"),))
     ptx.fence_copy_engine()
-    ptx.do("bar.sync 2, 256;")
-    ptx.do("griddepcontrol.wait;")
-    ptx.do("griddepcontrol.launch_dependents;")
-    number = gl.program_id(2) * gl.num_programs(1) + gl.program_id(1)
-    start, length, first = span(spans, gl.minimum(number, spans.maps - 1))
-    start, length, first = ptx.uniform(start), ptx.uniform(length), ptx.uniform(first)
-    if (length >= 0) & (number < spans.maps) & (warp < warps):
-        prepared = scratch.to(gl.int64) + (first.to(gl.int64) * v_heads + head) * records.SIZE
-        segment = start, length, prepared, v_heads, head, head // group
-        if warp < _DEPTH - 2:
-            _request(warp, segment)
-
-        row, column = indices(128)
-        row += 64 * (half + (warp >> 2))
-        p, n = gl.where(row == column, LIFT, 0.0), gl.zeros([64, 128], gl.float32, BLOCK)
-        later, unit = 1.0, 1e-30 if dtype == gl.float16 else 1.0
-        for t in range((length + 63) >> 6):
-            at = _stage(t)
-            rounded = _operand(p, dtype)
-            ptx.wait(_barrier(_LOADED, t), t >> 3 & 1)
-            if dtype == gl.float16:
-                if warp < 2:
-                    copies.scale_key(
-                        at + _KEYS, at + _RECORD + records.POWERS - record.KEY_POWERS, 32 * warp + ptx.lane()
-                    )
-                ptx.do("bar.sync 1, $1;", ",r", (32 * warps,))
-            k = mma.locate(at + _KEYS)
-            y = mma.with_rows(rounded, k)
-            ptx.pin()
-            read = load_vector(at + _RECORD + records.READ, 64)
-            z = mma.with_lower(_operand(mma.finish(y, 0) * read, gl.float16), mma.locate(at + _RECORD))
-            ptx.pin()
-            erase = load_vector(at + _RECORD + records.ERASE, 64)
-            write = load_vector(at + _RECORD + records.WRITE, 64) * later
-            later *= ptx.load_shared(at + _RECORD + records.DECAY)
-            z = mma.finish(z, 0)
-            if dtype == gl.float16:  # N is held in units of the largest weight so far
-                larger = gl.maximum(gl.max(gl.max(write, 1), 0), unit)
-                n, write, unit = n * gl.div_rn(unit, larger), write * gl.div_rn(1.0, larger), larger
-            p = mma.with_columns(_operand(z * erase, dtype), k, p)
-            ptx.pin()
-            n = mma.with_columns(_operand(z * write, dtype), mma.locate(at + _VALUES), n)
-            ptx.pin()
-            if warp == (t & warps - 1):
-                _request(t + _DEPTH - 2, segment)
-            p, n = mma.finish(p, 0), mma.finish(n, 0)
-            ptx.arrive(_barrier(_RELEASED, t))
-
-        pointers = own_rows(maps + (number.to(gl.int64) * v_heads + head) * (128 * 256) + half * (64 * 256), 256, 128)
-        ptx.store_global(pointers, n * (unit * (1 / (LIFT * LIFT))), True)
-        ptx.store_global(pointers + 128, p * (later * (1 / LIFT)), True)
+    ptx.do("bar.sync 2, 512;")
+    follow()
+    if warp < 8:
+        ptx.take_registers(232)
+        _work(warp, job_list, maps, spans.v_heads, scratch.dtype.element_ty)
+    else:
+        ptx.yield_registers(24)
+        if warp == 8:
+            _feed(job_list, scratch.to(gl.int64), spans.v_heads, group)

@@ -1,7 +1,5 @@
 """The kernel that solves each tile's triangle. A block is one warpgroup, and several share an SM."""
 
-from typing import Any, NamedTuple
-
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
@@ -18,29 +16,19 @@ from isodelta._delta.hopper.fragments import (
     store_vector,
     vector_places,
 )
-from isodelta._delta.hopper.schedule import Tile, index
+from isodelta._delta.hopper.maps import jobs
+from isodelta._delta.hopper.maps.reach import Spans, apply_gates, follow, load_gates, reach, span
+from isodelta._delta.hopper.schedule import Tile
 
-# A record, in bytes: X in fp16 as `mma.with_lower` reads it; the scales that make P k^T and Z the next products'
-# operands; the decay; and for fp16 keys the powers of two that bring them near unit length.
-READ, ERASE, WRITE, DECAY, POWERS, SIZE = (gl.constexpr(6144 + i) for i in (0, 256, 512, 768, 832, 896))
+# A record, in bytes, begins with X in fp16: its 16 x 16 blocks on and under the diagonal, row after row. From SCALES on
+# follow those that make P k^T and Z the next products' operands; the decay; and for fp16 keys the powers of two that
+# bring them near unit length.
+BLOCK_SIZE, SCALES, SIZE = map(gl.constexpr, (512, 5120, 6016))
+READ, ERASE, WRITE, DECAY, POWERS = map(gl.constexpr, (0, 256, 512, 768, 832))
 LIFT = gl.constexpr(8.0)  # P, and P k^T once more, are held times this, to keep them from fp16's subnormal numbers
 
-RESIDENT = 5
+RESIDENT = gl.constexpr(5)
 _KEYS, _TRIANGLES, _GATES, _NORMS, _BARRIER, SHARED = map(gl.constexpr, (0, 16384, 32768, 34816, 35072, 35080))
-
-
-class Spans(NamedTuple):
-    """See `Segments.spans`."""
-
-    pointer: Any
-    maps: Any
-
-
-@gluon.jit
-def span(spans: Spans, number: gl.tensor) -> gl.tuple:
-    """The first token, the length and the first record."""
-    at = spans.pointer + 3 * number
-    return gl.load(at), gl.load(at + 1), gl.load(at + 2)
 
 
 @gluon.jit
@@ -50,20 +38,48 @@ def load_tile(at: gl.tensor, tensor_map: gl.tensor, tile: Tile, head: gl.tensor,
 
 
 @gluon.jit
-def _request(spans: Spans, number: gl.tensor, head: gl.tensor, group: gl.tensor) -> Tile:
-    """Finds the tile of a record, and starts to load its keys."""
-    owner, base = 0, 0
-    while base < spans.maps:
-        i = gl.minimum(base + ptx.lane(), spans.maps - 1)
-        owner = gl.maximum(owner, gl.where(span(spans, i)[2] <= number, i, 0))
-        base += 32
-    start, length, first = span(spans, ptx.across_lanes("max", owner))
-    done, shared = 64 * (number - first), ptx.read("global_smem")
-    tile = Tile(0, head, start + done, gl.minimum(length - done, 64), False)
+def _workers() -> gl.tensor:
+    """The last block lists the jobs instead. Their count is odd, so none stays with one bundle and its heads' reach."""
+    return gl.num_programs(0) - 1
+
+
+@gluon.jit
+def _find(spans: Spans, item: gl.tensor, items: gl.tensor, bundle: gl.tensor) -> gl.tuple:
+    """This block's next item from here on in which a head counts, its first token, its rows and a bit for each such
+    head. An item is a record's number and a bundle, and each lane looks at one."""
+    found, start, rows, wanted = items, 0, 0, 0
+    while (found == items) & (item < items):
+        own = gl.minimum(item + ptx.lane() * _workers(), items)
+        record, head = own * bundle // spans.v_heads, own * bundle % spans.v_heads
+        number, count = 0, spans.maps
+        while count > 1:
+            number += gl.where(span(spans, number + (count >> 1))[2] <= record, count >> 1, 0)
+            count -= count >> 1
+        start, rows, first = span(spans, number)
+        start, rows, wanted = start + 64 * (record - first), rows - 64 * (record - first), 0
+        for i in range(bundle):
+            wanted |= (rows <= 64 * reach(spans, number, head + i)).to(gl.int32) << i
+        found = ptx.across_lanes("min", gl.where(wanted != 0, own, items))
+        start, rows, wanted = (_of(own == found, start), _of(own == found, rows), _of(own == found, wanted))
+        item += 32 * _workers()
+    return found, start, gl.minimum(rows, 64), wanted
+
+
+@gluon.jit
+def _of(chosen: gl.tensor, x: gl.tensor) -> gl.tensor:
+    return ptx.across_lanes("max", gl.where(chosen, x, 0))
+
+
+@gluon.jit
+def _request(tile: Tile, gates: Gates, group: gl.tensor) -> None:
+    """Starts to load the keys, and brings the gates near."""
+    shared, row = ptx.read("global_smem"), gl.minimum(ptx.read("%tid.x") & 63, tile.rows - 1)
     if ptx.warp() == 3:
         ptx.expect(shared + _BARRIER, 2 * MATRIX)
-        load_tile(shared + _KEYS, copies.tensor_map(0, "gated_delta_records"), tile, head // group, shared + _BARRIER)
-    return tile
+        keys = copies.tensor_map(0, "gated_delta_records")
+        load_tile(shared + _KEYS, keys, tile, tile.head // group, shared + _BARRIER)
+    ptx.prefetch(copies.pointer_to(gates.g, 0, tile.start + row, tile.head), 1)
+    ptx.prefetch(copies.pointer_to(gates.beta, 0, tile.start + row, tile.head), 1)
 
 
 @gluon.jit
@@ -98,11 +114,11 @@ def _store_inverse(record: gl.tensor, triangle: gl.tensor, n: gl.tensor) -> None
     """A warp's register is one of the 8 x 8 blocks that `wgmma` reads."""
     own, unused, later = own_block(), cut(n), ()
     row, column = indices(16)
-    at = record + 1024 * gl.maximum(own, 2 * own - 2) + 4 * ptx.lane()
+    at = record + BLOCK_SIZE // 2 * own * (own + 1) + 4 * ptx.lane()
     pointers = at.to(gl.pointer_type(gl.float16)) + (8 * (row & 8) + 16 * (column & 8) + (column & 1))
     for j in gl.static_range(3, -1, -1):
         x, _, later = inverse.solve_strip(triangle, own, unused[j], later)
-        if own >= (j & 2):
+        if own >= j:
             ptx.store_global(pointers + 256 * j, x, True)
 
 
@@ -110,59 +126,55 @@ def _store_inverse(record: gl.tensor, triangle: gl.tensor, n: gl.tensor) -> None
 def gated_delta_records(
     k_map: gl.base_value,
     records: gl.tensor,
+    job_list: gl.tensor,
     gates: Gates,
     spans: Spans,
-    v_heads: gl.tensor,
     group: gl.tensor,
     bundle: gl.tensor,
     NORMALIZE: gl.constexpr,
 ) -> None:
     """A block takes a tile and a `bundle` of up to four value heads at a time. They share k k^T."""
     dtype: gl.constexpr = records.dtype.element_ty
-    shared, warp, bundles = ptx.read("global_smem"), ptx.warp(), v_heads // bundle
+    shared, warp = ptx.read("global_smem"), ptx.warp()
     ptx.declare_shared()
     if warp == 3:
         ptx.init_barrier(shared + _BARRIER, 1)
+        ptx.do("prefetch.tensormap [$1];", ",l", (copies.tensor_map(0, "gated_delta_records"),))
     ptx.fence_copy_engine()
     ptx.sync_warpgroup()
-    ptx.do("griddepcontrol.wait;")
-    ptx.do("griddepcontrol.launch_dependents;")
+    follow()
+    if (gl.program_id(0) == _workers()) & (warp == 0):
+        jobs.write(job_list, spans, gl.num_programs(0) // RESIDENT)
     _, length, first = span(spans, spans.maps - 1)
-    items = ptx.uniform((first + ((length + 63) >> 6)) * bundles)
+    items = ptx.uniform((first + ((length + 63) >> 6)) * (spans.v_heads // bundle))
 
-    item, parity, turn = gl.program_id(0), 0, 0
+    parity, turn = 0, 0
+    item = gl.where(gl.program_id(0) < _workers(), gl.program_id(0), items)
+    item, start, rows, wanted = _find(spans, item, items, bundle)
     if item < items:
-        tile = _request(spans, item // bundles, item % bundles * bundle, group)
-        head, start, rows = tile.head, tile.start, tile.rows
-        while item < items:
-            if warp < bundle:
-                own = Tile(0, head + warp, start, rows, False)
-                even = copies.load_gates(gates, own, 2 * ptx.lane())
-                odd = copies.load_gates(gates, own, 2 * ptx.lane() + 1)
-                a_log = None if gates.a_log is None else index(gates.a_log, own.head)
-                dt_bias = None if gates.dt_bias is None else index(gates.dt_bias, own.head)
-                even = copies.apply_gates(gates, even, a_log, dt_bias)
-                odd = copies.apply_gates(gates, odd, a_log, dt_bias)
-                prepare.store_gates(shared + _GATES + 512 * warp, even, odd)
-            ptx.wait(shared + _BARRIER, parity)
-            kk = mma.finish(mma.gram(mma.locate(shared + _KEYS), dtype), 0)
-            log_k = prepare.log_inverse_norm(prepare.own_diagonal(kk), NORMALIZE)
-            store_vector(shared + _NORMS, gl.exp2(log_k))
-            ptx.sync_warpgroup()
+        _request(Tile(0, item * bundle % spans.v_heads, start, rows, False), gates, group)
+    while item < items:
+        if wanted >> warp & 1 != 0:
+            own = Tile(0, item * bundle % spans.v_heads + warp, start, rows, False)
+            prepare.store_gates(shared + _GATES + 512 * warp, *apply_gates(gates, load_gates(gates, own), own.head))
+        record, heads = records.to(gl.int64) + item.to(gl.int64) * bundle * SIZE, wanted
+        item, start, rows, wanted = _find(spans, item + _workers(), items, bundle)
+        ptx.wait(shared + _BARRIER, parity)
+        kk = mma.finish(mma.gram(mma.locate(shared + _KEYS), dtype), 0)
+        log_k = prepare.log_inverse_norm(prepare.own_diagonal(kk), NORMALIZE)
+        store_vector(shared + _NORMS, gl.exp2(log_k))
+        ptx.sync_warpgroup()
 
-            record = records.to(gl.int64) + ((item // bundles).to(gl.int64) * v_heads + head) * SIZE
-            item, parity = item + gl.num_programs(0), parity ^ 1
-            if item < items:
-                following = _request(spans, item // bundles, item % bundles * bundle, group)
-                head, start, rows = following.head, following.start, following.rows
-            kk *= load_vector(shared + _NORMS, 64)
-            for i in range(bundle):
-                strength = _store_scales(record, shared + _GATES + 512 * i, log_k, dtype, NORMALIZE)
-                n, triangle = (
-                    narrow(kk * (0.0 - strength * gl.exp2(log_k))[:, None], gl.float16),
-                    shared + _TRIANGLES + turn,
-                )
-                inverse.store(triangle, n)
+        if item < items:
+            _request(Tile(0, item * bundle % spans.v_heads, start, rows, False), gates, group)
+        kk *= load_vector(shared + _NORMS, 64)
+        for i in range(bundle):
+            if heads >> i & 1 != 0:
+                strength = _store_scales(record + SCALES, shared + _GATES + 512 * i, log_k, dtype, NORMALIZE)
+                n = narrow(kk * (0.0 - strength * gl.exp2(log_k))[:, None], gl.float16)
+                inverse.store(shared + _TRIANGLES + turn, n)
                 ptx.sync_warpgroup()
-                _store_inverse(record, triangle, n)
-                record, turn = record + SIZE, turn ^ 8192
+                _store_inverse(record, shared + _TRIANGLES + turn, n)
+                turn ^= 8192
+            record += SIZE
+        parity ^= 1

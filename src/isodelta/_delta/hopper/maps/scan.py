@@ -7,58 +7,63 @@ the state through shared memory, as three bf16 terms. M has two, which keep the 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from isodelta._delta.hopper import fragments, mma, ptx
-from isodelta._delta.hopper.fragments import MATRIX, cut, indices, narrow, store_block, widen
+from isodelta._delta.hopper import copies, fragments, mma, ptx
+from isodelta._delta.hopper.fragments import BLOCK, MATRIX, cut, glue, indices, narrow, store_block, widen
+from isodelta._delta.hopper.maps.reach import follow
 
 COLUMNS = gl.constexpr(16)
-# A warp stages 16 rows of M or, going back, 16 columns. These pitches, in bytes, put a load's lanes in different banks.
-_WIDE, _NARROW = gl.constexpr(512 + 32), gl.constexpr(64 + 16)
-SHARED = gl.constexpr(4 * MATRIX.value + 16 * 128 * _NARROW.value)
+_LOAD_FLOATS = gl.constexpr("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {$0, $1, $2, $3}, [$4];")
+# After two places for the state, each pair has one for M: four boxes of 128 rows and 32 floats.
+_BOX = gl.constexpr(2 * MATRIX.value)
+_STAGING, _BARRIERS = gl.constexpr(4 * MATRIX.value), gl.constexpr(4 * MATRIX.value + 8 * _BOX.value)
+SHARED = gl.constexpr(_BARRIERS.value + 16)
 
 
 @gluon.jit
-def own_rows(base: gl.tensor, stride: gl.tensor, width: gl.constexpr) -> gl.tensor:
+def own_rows(base: gl.tensor, stride: gl.tensor, width: gl.constexpr, MIXED: gl.constexpr = False) -> gl.tensor:
     """Into a matrix of 128 rows that two neighbouring warpgroups share."""
     thread = ptx.thread_here()
     row, column = indices(width)
-    base += stride * (16 * (thread >> 5 & 7) + (thread >> 2 & 7)) + 2 * (thread & 3)
+    base += stride * (16 * (thread >> 5 & 7) + _mix(thread >> 2 & 7, MIXED)) + 2 * (thread & 3)
     return base + (stride * (row & 8) + (column & ~6))
 
 
 @gluon.jit
-def _staging() -> gl.tensor:
-    return ptx.read("global_smem") + 4 * MATRIX + 128 * _NARROW * (ptx.read("%tid.x") >> 5)
+def _mix(i: gl.tensor, MIXED: gl.constexpr) -> gl.tensor:
+    """`ldmatrix` hands out each eight of M's floats in this order. Going forward, the state's rows follow it."""
+    return i >> 1 | (i & 1) << 2 if MIXED else i
 
 
 @gluon.jit
-def _request(matrix: gl.tensor, BACK: gl.constexpr) -> None:
-    """Loaded straight into registers, M would come in pieces of 32 bytes, which takes a third longer."""
-    own, lane = 16 * (ptx.read("%tid.x") >> 5 & 7), ptx.lane()
-    if BACK:
-        source, target = matrix + own + 256 * (lane >> 2) + 4 * (lane & 3), _NARROW * (lane >> 2) + 16 * (lane & 3)
-    else:
-        source, target = matrix + 256 * own + 4 * lane, 16 * lane
-    target += _staging()
-    ptx.sync_warp()
-    for i in gl.static_range(16):
-        places = target + i * (8 * _NARROW if BACK else _WIDE), source + i * (8 * 256 if BACK else 256)
-        ptx.do("cp.async.cg.shared.global [$1], [$2], 16;", ",r,l", places)
+def _request(matrix: gl.tensor, pair: gl.tensor) -> None:
+    """Once the whole pair has read the last one."""
+    ptx.do("bar.sync $1, 256;", ",r", (3 + pair,))
+    if ptx.warp() & 7 == 0:
+        barrier, zero = ptx.shared(_BARRIERS) + 8 * pair, gl.to_tensor(0)
+        ptx.expect(barrier, 4 * _BOX)
+        for i in gl.static_range(4):
+            at, place = ptx.shared(_STAGING) + (4 * pair + i) * _BOX, (gl.to_tensor(64 * i), zero, matrix, zero, zero)
+            ptx.load_box(at, copies.tensor_map(0, "gated_delta_scan"), place, barrier, 0)
 
 
 @gluon.jit
-def _receive(BACK: gl.constexpr) -> gl.tensor:
+def _receive(pair: gl.tensor, parity: gl.tensor, BACK: gl.constexpr) -> gl.tensor:
     """M, or its transpose."""
-    row, column = indices(128)
-    ptx.do("cp.async.wait_all;")
-    ptx.sync_warp()
+    ptx.wait(ptx.shared(_BARRIERS) + 8 * pair, parity)
+    at, own, lane = ptx.shared(_STAGING) + 4 * _BOX * pair, ptx.thread_here() >> 5 & 7, ptx.lane()
     if BACK:
-        at = ptx.opaque_add(_staging(), 4 * (ptx.lane() >> 2) + 2 * _NARROW * (ptx.lane() & 3))
-        return ptx.load_shared(at + (4 * (row & 8) + _NARROW * (column & ~6)))
+        row, column = indices(128)
+        at += (own >> 1) * _BOX + 256 * (lane & 3) + 4 * (lane >> 2 & 3)
+        at += 16 * (4 * (own & 1) + (lane >> 4) ^ 2 * (lane & 3))
+        return ptx.load_shared((at ^ 4 * (row & 8) + 16 * (column & 1)) + 128 * (column & ~6))
     else:
-        at = ptx.opaque_add(_staging(), _WIDE * (ptx.lane() >> 2) + 8 * (ptx.lane() & 3))
-        addresses = at + (_WIDE * (row & 8) + 4 * (column & ~7))
-        text: gl.constexpr = "ld.shared.v2.f32 {$0, $1}, [$2];"
-        return gl.inline_asm_elementwise(text, "=f,=f,r,r", [addresses], gl.float32, False, 2)
+        row, strips = _mix(lane & 7, True), ()
+        at += 128 * (16 * own + (lane >> 1 & 8) + row) + 16 * (lane >> 3 & 1 ^ row)
+        like = gl.zeros([64, 8], gl.int32, BLOCK)
+        for j in gl.static_range(16):
+            address = (at ^ 32 * (j % 4)) + j // 4 * _BOX + like
+            strips += (gl.inline_asm_elementwise(_LOAD_FLOATS, "=f,=f,=f,=f,r,r,r,r", [address], gl.float32, False, 4),)
+        return glue(strips)
 
 
 @gluon.jit
@@ -83,39 +88,59 @@ def _mapped(high: gl.tensor, low: gl.tensor, constant: gl.tensor, pair: gl.tenso
 
 
 @gluon.jit
+def _load_constant(
+    own: gl.tensor, matrix: gl.tensor, maps: gl.tensor, width: gl.tensor, wanted: gl.tensor, BACK: gl.constexpr
+) -> gl.tensor:
+    constant, column = gl.zeros([64, 16], gl.float32, BLOCK), COLUMNS * gl.program_id(0)
+    if wanted & (column < 128):
+        at = own if BACK else maps + matrix.to(gl.int64) * (128 * 256) + column
+        constant = ptx.load_global(own_rows(at, width if BACK else 256, COLUMNS, not BACK), True)
+    return constant
+
+
+@gluon.jit
 def gated_delta_scan(
-    maps: gl.tensor, firsts: gl.tensor, states: gl.tensor, chains: gl.tensor, width: gl.tensor, BACK: gl.constexpr
+    m_map: gl.base_value,
+    maps: gl.tensor,
+    chains: gl.tensor,
+    states: gl.tensor,
+    count: gl.tensor,
+    width: gl.tensor,
+    BACK: gl.constexpr,
 ) -> None:
     """The grid is (width / 16, HV, a few chains)."""
-    ptx.declare_shared()
-    ptx.do("bar.sync 2, 512;")
-    ptx.do("griddepcontrol.wait;")
-    ptx.do("griddepcontrol.launch_dependents;")
     pair, column, head, v_heads = ptx.warp() >> 3, COLUMNS * gl.program_id(0), gl.program_id(1), gl.num_programs(1)
-    stride = -v_heads if BACK else v_heads
-    for n in range(gl.program_id(2), chains, gl.num_programs(2)):
-        first, last = ptx.uniform(gl.load(firsts + n)), ptx.uniform(gl.load(firsts + n + 1) - 1)
-        if first < last:
-            row = gl.cast(last if BACK else first, gl.int64)
-            own = states + (row * v_heads + head) * (128 * width) + column
-            at = maps + ((row - BACK - n) * v_heads + pair * stride + head) * (128 * 256)
-            if first + pair < last:
-                _request(at + 128, BACK)
+    ptx.declare_shared()
+    if ptx.warp() & 7 == 0:
+        ptx.init_barrier(ptx.shared(_BARRIERS) + 8 * pair, 1)
+        ptx.do("prefetch.tensormap [$1];", ",l", (copies.tensor_map(0, "gated_delta_scan"),))
+    ptx.fence_copy_engine()
+    ptx.do("bar.sync 2, 512;")
+    follow()
+    stride, parity = -v_heads if BACK else v_heads, 0
+    for n in range(gl.program_id(2), count, gl.num_programs(2)):
+        first, steps, first_map = gl.load(chains + 3 * n), gl.load(chains + 3 * n + 1), gl.load(chains + 3 * n + 2)
+        first, steps, first_map = ptx.uniform(first), ptx.uniform(steps), ptx.uniform(first_map)
+        if steps > 0:
+            start = states + ((first + BACK * steps).to(gl.int64) * v_heads + head) * (128 * width) + column
+            own = start + (pair + 1) * stride * (128 * width)
+            matrix = (first_map + BACK * (steps - 1)) * v_heads + pair * stride + head
+            if pair < steps:
+                _request(matrix, pair)
             if pair == 1:
-                _hand_on(ptx.load_global(own_rows(own, width, COLUMNS), True), 1 - pair)
-            own += (pair + 1) * stride * (128 * width)
-            for left in range(last - first - pair, 0, -2):
-                source = own_rows(own, width, COLUMNS) if BACK else own_rows(at + column, 256, COLUMNS)
-                constant = ptx.load_global(source, True)
-                matrix, at = _receive(BACK), at + 2 * stride * (128 * 256)
-                high = narrow(matrix, gl.bfloat16)
-                low = narrow(matrix - widen(high), gl.bfloat16)
+                _hand_on(ptx.load_global(own_rows(start, width, COLUMNS, not BACK), True), 1 - pair)
+            constant = _load_constant(own, matrix, maps, width, pair < steps, BACK)
+            for left in range(steps - pair, 0, -2):
+                whole, matrix, parity = _receive(pair, parity, BACK), matrix + 2 * stride, parity ^ 1
+                high = narrow(whole, gl.bfloat16)
+                low = narrow(whole - widen(high), gl.bfloat16)
                 ptx.pin()
                 if left > 2:
-                    _request(at + 128, BACK)
-                state = _mapped(high, low, gl.where(column < 128, constant, 0.0), pair)
+                    _request(matrix, pair)
+                state = _mapped(high, low, constant, pair)
                 if left > 1:
                     _hand_on(state, 1 - pair)
-                ptx.store_global(own_rows(own, width, COLUMNS), state, True)
+                ptx.store_global(own_rows(own, width, COLUMNS, not BACK), state, True)
                 own += 2 * stride * (128 * width)
+                constant = _load_constant(own, matrix, maps, width, left > 2, BACK)
             ptx.do("bar.sync 2, 512;")
