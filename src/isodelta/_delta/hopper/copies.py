@@ -102,8 +102,10 @@ def load_wide(
 def _load_keys(
     t: gl.tensor, tile: Tile, head: gl.tensor, BLOCKS: gl.constexpr, KERNEL: gl.constexpr, with_q: gl.tensor
 ) -> None:
-    # A block that only prepares sees every other tile, so it comes round its ring, of odd depth, half as often.
-    buffers.wait(RELEASED, t - gl.where(chains(BLOCKS), 1, 2) * buffers.depth(KEYS, BLOCKS), BLOCKS)
+    if chains(BLOCKS):
+        buffers.wait(RELEASED, t - buffers.depth(KEYS, BLOCKS), BLOCKS)
+    else:  # it sees every other tile, so it comes round its ring, of odd depth, half as often
+        buffers.wait(PREPARED, t - 2 * buffers.depth(KEYS, BLOCKS), BLOCKS)
     ptx.expect(buffers.barrier(KEYED, t, BLOCKS), gl.where(with_q, 4 * MATRIX, 2 * MATRIX))
     if (BLOCKS == 1) | (not chains(BLOCKS)):
         if with_q:
