@@ -16,25 +16,50 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 import triton
 from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
 
 import isodelta
 from isodelta._core.launch import Launcher
 from isodelta._delta.hopper import ptx
 from isodelta._tools import probes
 
+# In the Hopper kernels a warp syncs, and then one lane arrives on a barrier for all. racecheck does not follow that
+# order, and reports the other 31 lanes' accesses. So under it every lane arrives, and barriers count 32 times as far.
+
 
 @gluon.jit
-def visible_sync_warp():
-    """ptxas drops the barrier of a warp that it knows to be converged, and racecheck then misses the order that it
-    gives. With a mask that ptxas cannot work out, it stays.
-    """
-    ptx.do("bar.warp.sync $1;", ",r", (ptx.read("%lanemask_le") | ptx.read("%lanemask_gt"),))
+def init_barrier(barrier, arrivals: gl.constexpr):
+    ptx.do_once("mbarrier.init.shared::cta.b64 [$1], $2;", ",r,r", (barrier, 32 * arrivals))
+
+
+@gluon.jit
+def arrive(barrier):
+    ptx.do("mbarrier.arrive.shared::cta.b64 _, [$1];", ",r", (barrier,))
+
+
+@gluon.jit
+def expect(barrier, size: gl.constexpr):
+    ptx.do_once("mbarrier.expect_tx.shared::cta.b64 [$1], $2;", ",r,r", (barrier, size))
+    arrive(barrier)
+
+
+@gluon.jit
+def arrive_remotely(barrier, wanted):
+    text: gl.constexpr = """{ .reg .pred p; .reg .b32 a; selp.b32 a, $1, -1, $2; shfl.sync.idx.b32 a, a, $3, 31, -1;
+        setp.ne.b32 p, a, -1; @p mbarrier.arrive.shared::cluster.b64 _, [a]; }"""
+    for lane in gl.static_range(8):  # no cluster is larger
+        ptx.do(text, ",r,b,r", (barrier, wanted, lane))
+
+
+def arrive_with_every_lane():
+    for function in (init_barrier, arrive, expect, arrive_remotely):
+        setattr(ptx, function.__name__, function)
 
 
 def run(tool, names):
     """What a tool watches. It prints the kernels that it launches."""
     if tool == "racecheck":
-        ptx.sync_warp = visible_sync_warp
+        arrive_with_every_lane()
     triton.knobs.compilation.listener = lambda src, **_: print("launches", name_of(src.fn), flush=True)
     for name in names:
         probes.results(name, torch.device("cuda", 0))

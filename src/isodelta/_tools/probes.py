@@ -12,7 +12,7 @@ from torch import Tensor
 
 import isodelta
 from isodelta import reference
-from isodelta.compat import fla, sglang
+from isodelta.compat import fla, flash_qla, sglang
 
 Tensors = Sequence[Tensor]
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
@@ -123,6 +123,13 @@ def _pools(draw: Draw) -> Probe:
     return Probe(inputs, ours, oracle, False)
 
 
+def _intermediates(draw: Draw) -> Probe:
+    """FlashQLA's summed gates and inverses."""
+    q, k, v, g, beta = _tokens(draw, GDN, sum(LENGTHS), (32, 32), BF16)[:5]
+    forward = partial(flash_qla.chunk_gated_delta_rule_fwd, cu_seqlens=draw.offsets(LENGTHS))
+    return Probe((q, k / 8, v, -g.abs() / 16, beta.abs() / 2), lambda *x: forward(*x)[:3], None, False)
+
+
 def _convolution(draw: Draw) -> Probe:
     options = {"activation": "silu", "cu_seqlens": draw.offsets(LENGTHS), "output_final_state": True}
 
@@ -180,6 +187,7 @@ PROBES: dict[str, Callable[[Draw], Probe]] = {
     "kda_32x48": partial(_rule, rule=KDA, sizes=(32, 48)),
     "kda_cache": partial(_cache, rule=KDA),
     "pools": _pools,
+    "intermediates": _intermediates,
     "convolution": _convolution,
     "norms": partial(_norms, rows=70, width=128),
     "norms_odd": partial(_norms, rows=5, width=3001),
