@@ -33,7 +33,8 @@ class _Plan(NamedTuple):
 
 
 def extend(request: Extend) -> None:
-    if request.call.out.numel() == 0:
+    if request.call.out.numel() == 0 or request.call.sequences == 0:
+        request.call.out.zero_()
         return
     call = forward.aligned(request.call)
     tensors, description = describe(call, request.requests)
@@ -72,12 +73,16 @@ def _plan(device: int, *description: Any) -> _Plan:
     first, distance = -(-variant_of(step).resident * multiprocessors // heads), -(-multiprocessors // heads)
     drafting = step.asked.drafts is not None or step.asked.all_drafts > 0
     last_few = max(sequences - 32, 0) if drafting and sequences > first else _NEVER
-    mean = min(-(-tokens // max(sequences, 1)) if packed else tokens, TILE)
+    mean = min(-(-tokens // sequences) if packed else tokens, TILE)
     if mean == TILE and step.long.above != _NEVER:  # mostly long sequences, for which the forward should start soon
         first, distance = 0, sequences
-    step = step._replace(ahead=Lookahead(first, distance, multiprocessors // 2, _TURN, last_few, mean))
-    depth = -(-(sequences + packed) // _GRID_HEIGHT)
-    grid = heads, -(-(sequences + packed) // depth), depth
+    even = tokens // sequences if packed and sequences > 1 and step.long.above != _NEVER else 0
+    ahead = Lookahead(
+        first, distance, multiprocessors // 2, _TURN, last_few, min(first * heads, multiprocessors), even, mean
+    )
+    step = step._replace(ahead=ahead)
+    depth = -(-sequences // _GRID_HEIGHT)
+    grid = heads, -(-sequences // depth), depth
     launch = driver.Launch(_program(variant_of(step), device), [(grid, step)])
     if step.long.above == _NEVER:
         return _Plan(launch, None, 0, 0)
@@ -107,7 +112,7 @@ def arguments(geometry: Geometry, drafts: int, forms: tuple[Any, ...], *options:
     # forward is left out when a sequence could be long only if others were empty.
     batch, above = plain.batch, TILE + geometry.max_drafts
     packed, sequences = batch.offsets is not None, batch.sequences
-    if sequences == 0 or batch.tokens - (sequences - 1) * max(drafts, 1) * packed <= above:
+    if batch.tokens - (sequences - 1) * max(drafts, 1) * packed <= above:
         above = _NEVER
     long = spans.Spans(Pointer(len(forms) + 1, torch.int32), above)
     asked = requests.Requests._make((slots, each, drafts, positions, targets))
@@ -117,7 +122,7 @@ def arguments(geometry: Geometry, drafts: int, forms: tuple[Any, ...], *options:
         batch,
         asked,
         storage,
-        Lookahead(0, 0, 0, 0, 0, 0),
+        Lookahead._make([0] * len(Lookahead._fields)),
         long,
         plain.scale,
         plain.NORMALIZE,

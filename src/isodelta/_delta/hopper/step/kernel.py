@@ -36,65 +36,84 @@ WARPS, RESIDENT = 4, 3
 
 
 @gluon.jit
-def follow() -> None:
-    """Wait for the previous kernel's results, and let the next one start."""
-    ptx.do("griddepcontrol.wait; griddepcontrol.launch_dependents;")
+def _follow() -> None:
+    """Wait for the previous kernel's results."""
+    ptx.do("griddepcontrol.wait;")
 
 
 @gluon.jit
-def place_of(batch: Batch) -> gl.tensor:
-    """The grid is the value heads by the sequences, on two axes. A packed batch has one more first, for its margins."""
-    return gl.program_id(2) * gl.num_programs(1) + gl.program_id(1) - (batch.offsets is not None)
+def _lead(sequence: gl.tensor, batch: Batch, ahead: Lookahead) -> None:
+    """Let the next kernel start, unless it is a forward whose first shape will run and leave only a few SMs idle.
+
+    Blocks that start around these would leave them scattered. The other shapes could not form their clusters there, and
+    would have to start and return after the first, at 4 us each.
+    """
+    leads = gl.to_tensor(True)
+    if batch.offsets is not None and ahead.even > 0:
+        leads = (
+            8 * gl.abs(index(batch.offsets, sequence + 1) - index(batch.offsets, sequence) - ahead.even) > ahead.even
+        )
+    if leads:
+        ptx.do("griddepcontrol.launch_dependents;")
 
 
 @gluon.jit
-def rank_of(batch: Batch) -> gl.tensor:
+def _place() -> gl.tensor:
+    """The grid is the value heads by the sequences, on two axes."""
+    return gl.program_id(2) * gl.num_programs(1) + gl.program_id(1)
+
+
+@gluon.jit
+def _rank() -> gl.tensor:
     """In the order in which blocks start."""
-    return place_of(batch) * gl.num_programs(0) + gl.program_id(0)
+    return _place() * gl.num_programs(0) + gl.program_id(0)
 
 
 @gluon.jit
 def find_job(
     tokens: Tokens, gates: Gates, batch: Batch, asked: Requests, storage: Storage, ahead: Lookahead, long: Spans
 ) -> gl.tensor:
-    """Whether the block has a sequence. If so, its job is posted."""
+    """Whether the block has a sequence. If so, its job is posted, and its turn has come."""
     GDN: gl.constexpr = gates.channel_stride is None
     AT: gl.constexpr = JOB if GDN else places.JOB
     ptx.declare_shared()
     stored.declare_stack()
-    warp, place = ptx.warp(), place_of(batch)
-    employed = (place >= 0) & (place < batch.sequences)
+    warp, place = ptx.warp(), _place()
+    employed = place < batch.sequences
     if employed:
+        if GDN:
+            wanted = gl.where(warp == 1, place, place + ahead.distance)
+            if (warp & 1 == 1) & ((warp == 1) == (wanted < ahead.first)) & (wanted < batch.sequences):
+                prefetch_rows(asked, storage, ahead, wanted, batch.sequences)
+        elif (warp == 1) & (place < ahead.first):
+            kda.prefetch_rows(requests.peek_slot(asked, place, batch.sequences), storage)
         sequence = place
-        if place >= ahead.sorted:
-            follow()
+        if (place >= ahead.sorted) & (warp != 1) & (warp != 3 if GDN else True):
+            _follow()
             sequence = requests.folds_first(place, ahead.sorted, ahead.tokens, batch, asked, storage)
-        if warp == 0:
-            guess = requests.peek_slot(asked, sequence, batch.sequences)
-            home = stored.home(storage, guess, gl.program_id(0))
-            if rank_of(batch) < ahead.prompt:
-                prefetch_state(storage, guess, home)
-            follow()
-            requests.admit(shared(AT), sequence, (guess, home), tokens.out, batch, asked, storage, long)
-        else:
-            if GDN:
-                if (warp == 1) & (place < ahead.first):
-                    prefetch_rows(asked, storage, ahead, sequence, batch.sequences)
-                later = place + ahead.distance
-                if (warp == 3) & (later >= ahead.first) & (later < batch.sequences):
-                    prefetch_rows(asked, storage, ahead, later, batch.sequences)
-            elif (warp == 1) & (place < ahead.first):
-                kda.prefetch_rows(requests.peek_slot(asked, sequence, batch.sequences), storage)
-            follow()
+        if warp != 0:
+            _follow()
+            if warp == 2:
+                _lead(sequence, batch, ahead)
+                requests.post_tokens(shared(AT), sequence, tokens, gates, batch, storage)
             if not GDN and warp == 3:
                 notes.post_count(index(asked.slots, sequence), storage)
-            if warp == 2:
-                requests.post_tokens(shared(AT), sequence, tokens, gates, batch, storage)
+            if batch.offsets is not None and (warp == 1) & (place == 0):
+                requests.close_batch(tokens.out, batch, long)
             ptx.sync_warpgroup()
-    elif batch.offsets is not None and place < 0:
-        follow()
-        if warp == 0:
-            requests.close_batch(tokens.out, batch, long)
+        else:
+            slot = requests.peek_slot(asked, sequence, batch.sequences)
+            home = stored.home(storage, slot, gl.program_id(0))
+            if _rank() < ahead.prompt:
+                prefetch_state(storage, slot, home)
+            guess = requests.rehearse(
+                shared(AT), slot, home, ahead.tokens, _rank() < ahead.rehearsing, asked, storage, long
+            )
+            _follow()
+            requests.admit(shared(AT), sequence, guess, tokens.out, batch, asked, storage, long)
+        if (place < ahead.first) & (_rank() > ahead.prompt):
+            if requests.recall(shared(AT)).stop > 0:
+                await_turn(_rank() - ahead.prompt, ahead)
     return employed
 
 
@@ -106,14 +125,15 @@ def _replay(
     dtype: gl.constexpr = tokens.out.pointer.dtype.element_ty
     job, tile = recall(), (shared(QUERIES), shared(KEYS), shared(VALUES))
     strips, folds = stages.extent(job, base)
-    many = ptx.uniform(job.stop - job.start) > 6
     if ptx.warp() == 3:
         rows.gather_with_gates(tile, shared(GATES), tokens, gates, job, storage, base)
     else:
         rows.gather(tile, tokens, job, storage, base)
-        rows.await_rows()
+        rows.await_and_keep(tile, job, storage, base)
         if (base == 0) & (ptx.warp() == 1):  # any sooner, and it would delay the rows, which are needed first
             to_l2(job.state, gl.where(folds, storage.state_bytes, stored.ROUNDED * stored.CHUNK))
+    if ptx.uniform(job.stop - job.start) > 8:  # each thread keeps what it has gathered itself
+        rows.keep_gathered(tile, job, storage, base)
     ptx.sync_warpgroup()
 
     scores, row_scales, scales = prepare.score(
@@ -129,8 +149,6 @@ def _replay(
     s = low, stored.load_half(job.state, base > job.folded, 1, dtype)
     ptx.sync_warpgroup()
     stages.solve(p, row_scales, strips, folds, dtype)
-    if many | (ptx.warp() != strips[1] - 1):  # the warp that has just solved comes last, and gets none of six rows
-        rows.keep_gathered(tile, recall(), storage, base, strips[1])
     ptx.sync_warpgroup()
     if dtype == gl.float16:
         if ptx.warp() < 2:
@@ -152,8 +170,6 @@ def gated_delta_step(
     NORMALIZE: gl.constexpr,
 ) -> None:
     if find_job(tokens, gates, batch, asked, storage, ahead, long):
-        if (place_of(batch) < ahead.first) & (rank_of(batch) > ahead.prompt) & (recall().stop > 0):
-            await_turn(rank_of(batch) - ahead.prompt, ahead)
         # The loop mostly runs once, and whatever is hoisted out of it spills.
         for base in tl.range(0, ptx.uniform(recall().stop), 64, disable_licm=True):
             _replay(base, tokens, gates, storage, scale, NORMALIZE)

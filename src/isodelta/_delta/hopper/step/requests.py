@@ -11,7 +11,7 @@ from isodelta._delta.hopper.copies import Gates, PerToken
 from isodelta._delta.hopper.schedule import Batch, Indices, index
 from isodelta._delta.hopper.step import spans
 from isodelta._delta.hopper.step.spans import Spans
-from isodelta._delta.hopper.step.stored import Storage, home, key_head
+from isodelta._delta.hopper.step.stored import Home, Storage, home, key_head
 
 # Which of a key head's value heads writes the new keys to the slot.
 OTHER, THIS, LAST = map(gl.constexpr, range(3))
@@ -57,6 +57,16 @@ class Job(NamedTuple):
     crowded: Any  # whether the rows to keep must wait until the block is through
 
 
+class Guess(NamedTuple):
+    """What a block made of its request while the previous kernel ran."""
+
+    slot: Any
+    home: Home
+    count: Any  # of new tokens, or -1 if no live job is posted
+    cursor: Any
+    after: Any
+
+
 _NEW, _NUMBERS = gl.constexpr(6), gl.constexpr(12)  # where these kinds of field begin
 JOB_SIZE = 4 * (len(Job._fields) + _NUMBERS.value)
 
@@ -95,14 +105,15 @@ def load_cursor(address: gl.tensor, wanted: gl.tensor) -> gl.tuple:
 
 
 @gluon.jit
-def _store_cursor(address: gl.tensor, cursor: gl.tuple) -> None:
-    ptx.do("st.global.v4.b32 [$1], {$2, $3, $4, $5};", ",l,r,r,r,r", (address,) + cursor)
+def _store_cursor(address: gl.tensor, cursor: gl.tuple, wanted: gl.tensor) -> None:
+    ptx.do("@$2 st.global.v4.b32 [$1], {$3, $4, $5, $6};", ",l,b,r,r,r,r", (address, wanted) + cursor)
 
 
 @gluon.jit
 def _fill(out: PerToken, batch_row: gl.tensor, first: gl.tensor, last: gl.tensor, nan: gl.tensor) -> None:
     """This head's outputs for some tokens, with NaN or with zeros."""
     for token in range(first + (ptx.lane() >> 4), last, 2):
+        ptx.keep_rolled()
         address = copies.pointer_to(out, batch_row, token, gl.program_id(0)) + 8 * (ptx.lane() & 15)
         ptx.do("st.global.v4.b32 [$1], {$2, $2, $2, $2};", ",l,r", (address, gl.where(nan, 0x7FFF7FFF, 0)))
 
@@ -115,6 +126,7 @@ def _long_before(long: Spans, batch: Batch, sequence: gl.tensor) -> gl.tuple:
     else:
         count, tokens = 0, 0
         for s in range(ptx.lane(), sequence, 32):
+            ptx.keep_rolled()
             length = (index(batch.offsets, s + 1) - index(batch.offsets, s)).to(gl.int32)
             count, tokens = count + (length > long.above), tokens + gl.where(length > long.above, length, 0)
         return ptx.across_lanes("add", count), ptx.across_lanes("add", tokens)
@@ -127,8 +139,8 @@ def close_batch(out: PerToken, batch: Batch, long: Spans) -> None:
     _fill(out, 0, 0, schedule.offset(batch, sound, 0), False)
     _fill(out, 0, schedule.offset(batch, sound, sound), batch.tokens, sound < batch.sequences)
     if (batch.tokens > long.above) & (gl.program_id(0) == 0):
-        gl.store(spans.field(long, 0, spans.OFFSET), 0)
-        gl.store(spans.field(long, 0, spans.FIRST), _long_before(long, batch, sound)[0])
+        operands = spans.field(long, 0, spans.OFFSET), _long_before(long, batch, sound)[0]
+        ptx.do("st.global.v2.b32 [$1], {0, $2};", ",l,r", operands)  # `gl.store` would leave it to warp 0
 
 
 @gluon.jit
@@ -196,30 +208,11 @@ def folds_first(
 
 
 @gluon.jit
-def admit(
-    at: gl.tensor,
-    sequence: gl.tensor,
-    guess: gl.tuple,
-    out: PerToken,
-    batch: Batch,
-    asked: Requests,
-    storage: Storage,
-    long: Spans,
-) -> None:
-    """Post the rest of the job, meet the other warps, and move the cursor. A job with nothing to do ends at 0.
-
-    `guess` is a slot and its home. If it is right, the cursor does not have to wait for the slot.
-    """
-    head, own = gl.program_id(0), guess[1]
-    cursor, slot = load_cursor(own.cursor, exists(storage, guess[0])), index(asked.slots, sequence)
-    drafts = asked.all_drafts if asked.drafts is None else index(asked.drafts, sequence)
-    position = gl.to_tensor(0) if asked.targets is None else index(asked.positions, sequence)
-    target = gl.to_tensor(-1) if asked.targets is None else index(asked.targets, sequence)
-    count, copy = _length(batch, sequence), home(storage, target, head)
-    if slot != guess[0]:
-        own = home(storage, slot, head)
-        cursor = load_cursor(own.cursor, exists(storage, slot))
-    post(at, 0, own[:5] + (copy.state,))
+def _post_job(at: gl.tensor, own: Home, cursor: gl.tuple, request: gl.tuple, storage: Storage, long: Spans) -> gl.tuple:
+    """All but the tokens' addresses. A job with nothing to do ends at 0. Returns whether it is live, and the cursor."""
+    slot, count, drafts, position, target = request
+    head = gl.program_id(0)
+    post(at, 0, own[:5] + (home(storage, target, head).state,))
     fault, after = cursors.admit(
         cursor, storage.stamp, slot, storage.slot_count, count, drafts, position, target, storage.max_drafts
     )
@@ -234,22 +227,84 @@ def admit(
     crowded, writer = end > storage.rows, gl.where(head == key_head(storage, head) * storage.group, THIS, OTHER)
     writer = gl.where((start > 0) & crowded, LAST, writer)
     post(at, _NUMBERS, (ring_row(origin, storage), start, stop, folded, end, writer, snapshot, crowded.to(gl.int32)))
+    return live, after
+
+
+@gluon.jit
+def rehearse(
+    at: gl.tensor,
+    slot: gl.tensor,
+    own: Home,
+    count: gl.tensor,
+    wanted: gl.tensor,
+    asked: Requests,
+    storage: Storage,
+    long: Spans,
+) -> Guess:
+    """If `wanted`, post the job of a plain request, from a cursor that the previous kernel may yet move."""
+    zero = gl.to_tensor(0)
+    cursor, live, after = (zero, zero, zero, zero), gl.to_tensor(False), (zero, zero, zero, zero)
+    if wanted:
+        cursor = load_cursor(own.cursor, exists(storage, slot))
+        live, after = _post_job(at, own, cursor, (slot, count, asked.all_drafts, zero, zero - 1), storage, long)
+    return Guess(slot, own, gl.where(live, count, -1), cursor, after)
+
+
+@gluon.jit
+def _list_span(job: Job, sequence: gl.tensor, request: gl.tuple, live: gl.tensor, batch: Batch, long: Spans) -> None:
+    slot, count, _, _, target = request
+    batch_row, first = _first_token(batch, sequence)
+    row, earlier = _long_before(long, batch, sequence)
+    token = batch_row * batch.tokens + first - job.start
+    span: gl.tuple = ()
+    span += earlier + count, token + gl.where(live, job.stop, job.start + count)
+    span += gl.where(live & (job.snapshot > job.stop), token + job.snapshot, -1), target
+    span += gl.where(live & (job.folded > job.stop), token + job.folded, -1), gl.where(live, slot, -1)
+    span += token + job.start + count, -1
+    for i in gl.static_range(spans.WIDTH):
+        gl.store(spans.field(long, row + 1, i), span[i])
+
+
+@gluon.jit
+def admit(
+    at: gl.tensor,
+    sequence: gl.tensor,
+    guess: Guess,
+    out: PerToken,
+    batch: Batch,
+    asked: Requests,
+    storage: Storage,
+    long: Spans,
+) -> None:
+    """Post the job unless it was guessed, meet the other warps, and move the cursor.
+
+    If only the slot was guessed right, at least the cursor does not have to wait for it.
+    """
+    head, own = gl.program_id(0), guess.home
+    cursor, slot = load_cursor(own.cursor, exists(storage, guess.slot)), index(asked.slots, sequence)
+    drafts = asked.all_drafts if asked.drafts is None else index(asked.drafts, sequence)
+    position = gl.to_tensor(0) if asked.targets is None else index(asked.positions, sequence)
+    target = gl.to_tensor(-1) if asked.targets is None else index(asked.targets, sequence)
+    count = _length(batch, sequence)
+    request, after = (slot, count, drafts, position, target), guess.after
+    live = (slot == guess.slot) & (count == guess.count) & (drafts == asked.all_drafts) & (target < 0)
+    for i in gl.static_range(4):
+        live &= cursor[i] == guess.cursor[i]
+    if not live:
+        if slot != guess.slot:
+            own = home(storage, slot, head)
+            cursor = load_cursor(own.cursor, exists(storage, slot))
+        live, after = _post_job(at, own, cursor, request, storage, long)
     ptx.sync_warpgroup()
 
-    batch_row, first = _first_token(batch, sequence)
-    if live:
-        _store_cursor(own.cursor, after)
-        if target >= 0:
-            _store_cursor(copy.cursor, (origin + snapshot, gl.to_tensor(0), origin + snapshot, storage.stamp))
-    else:
-        _fill(out, batch_row, first, first + count, slot >= 0)
-    if (count > long.above) & (head == 0):
-        row, earlier = _long_before(long, batch, sequence)
-        token = batch_row * batch.tokens + first - start
-        span: gl.tuple = ()
-        span += earlier + count, token + gl.where(live, stop, start + count)
-        span += gl.where(live & (snapshot > stop), token + snapshot, -1), target
-        span += gl.where(live & (folded > stop), token + folded, -1), gl.where(live, slot, -1)
-        span += token + start + count, -1
-        for i in gl.static_range(spans.WIDTH):
-            gl.store(spans.field(long, row + 1, i), span[i])
+    _store_cursor(own.cursor, after, live)
+    if (not live) | (target >= 0) | (count > long.above):
+        job = recall(at)
+        taken = cursor[2] + job.snapshot
+        copy = home(storage, target, head).cursor
+        _store_cursor(copy, (taken, gl.to_tensor(0), taken, storage.stamp), live & (target >= 0))
+        if not live:
+            batch_row, first = _first_token(batch, sequence)
+            _fill(out, batch_row, first, first + count, slot >= 0)
+        if (count > long.above) & (head == 0):
+            _list_span(job, sequence, request, live, batch, long)

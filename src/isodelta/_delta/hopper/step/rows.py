@@ -11,7 +11,7 @@ from isodelta._delta.hopper.copies import Gates
 from isodelta._delta.hopper.fragments import MATRIX
 from isodelta._delta.hopper.schedule import index
 from isodelta._delta.hopper.step import requests
-from isodelta._delta.hopper.step.requests import LAST, THIS, Job, Tokens
+from isodelta._delta.hopper.step.requests import LAST, OTHER, THIS, Job, Tokens
 from isodelta._delta.hopper.step.stored import Storage
 
 _KEEP_GATES = gl.constexpr("@$2 st.global.v2.f32 [$1], {$3, $4};")
@@ -59,6 +59,7 @@ def gather(at: gl.tuple, tokens: Tokens, job: Job, storage: Storage, base: gl.te
                 places = at[1] + target + 128 * i, job.k + source, at[2] + target + 128 * i, job.v + source
                 ptx.do(text, ",r,l,r,l,r,r,b", places + (gl.to_tensor(i), old, (i < old) | (i >= last)))
     for position in range(gl.maximum(job.start, base) + (thread >> 4), gl.minimum(job.stop, base + 64), 8):
+        ptx.keep_rolled()
         target = in_tile(position - base, thread & 15)
         for i in gl.static_range(3):
             operands = at[i] + target, in_call(tokens, job, i, position)
@@ -66,22 +67,38 @@ def gather(at: gl.tuple, tokens: Tokens, job: Job, storage: Storage, base: gl.te
 
 
 @gluon.jit
-def await_rows() -> None:
-    ptx.do("cp.async.wait_all;")
-    ptx.fence_copy_engine()
+def _route_row(at: gl.tuple, job: Job, storage: Storage, base: gl.tensor, position: gl.tensor) -> gl.tuple:
+    """Whence, whither and whether this thread's piece of a new row of K moves to the ring, and the same for V."""
+    source, target = in_tile(position - base, ptx.thread_here() & 15), in_ring(job, storage, position)
+    wanted = (job.crowded == 0) & (position < gl.minimum(job.stop, base + 64))
+    return at[1] + source, job.k + target, wanted & (job.writer == THIS), at[2] + source, job.v + target, wanted
 
 
 @gluon.jit
-def keep_gathered(at: gl.tuple, job: Job, storage: Storage, base: gl.tensor, first_warp: gl.tensor) -> None:
-    """If the ring has room for them, add the tile's new rows."""
-    text: gl.constexpr = """{ .reg .b32 x<4>;
-        @$3 ld.shared.v4.b32 {x0, x1, x2, x3}, [$1]; @$3 st.global.v4.b32 [$2], {x0, x1, x2, x3}; }"""
-    thread = ptx.thread_here() - 32 * first_warp & 127
-    if job.crowded == 0:
-        for position in range(gl.maximum(job.start, base) + (thread >> 4), gl.minimum(job.stop, base + 64), 8):
-            source, target = in_tile(position - base, thread & 15), in_ring(job, storage, position)
-            ptx.do(text, ",r,l,b", (at[1] + source, job.k + target, job.writer == THIS))
-            ptx.do(text, ",r,l,b", (at[2] + source, job.v + target, gl.to_tensor(True)))
+def _keep_row(route: gl.tuple) -> None:
+    text: gl.constexpr = """{ .reg .b32 x<8>;
+        ld.shared.v4.b32 {x0, x1, x2, x3}, [$1]; ld.shared.v4.b32 {x4, x5, x6, x7}, [$4];
+        @$3 st.global.v4.b32 [$2], {x0, x1, x2, x3}; @$6 st.global.v4.b32 [$5], {x4, x5, x6, x7}; }"""
+    ptx.do(text, ",r,l,b,r,l,b", route)
+
+
+@gluon.jit
+def await_and_keep(at: gl.tuple, job: Job, storage: Storage, base: gl.tensor) -> None:
+    """Wait for `gather`, and keep the first eight new rows, whose addresses cost nothing meanwhile."""
+    route = _route_row(at, job, storage, base, gl.maximum(job.start, base) + (ptx.thread_here() >> 4))
+    ptx.pin()
+    ptx.do("cp.async.wait_all;")
+    ptx.fence_copy_engine()
+    _keep_row(route)
+
+
+@gluon.jit
+def keep_gathered(at: gl.tuple, job: Job, storage: Storage, base: gl.tensor) -> None:
+    """If the ring has room for them, add the tile's new rows after the first eight."""
+    first = gl.maximum(job.start, base) + 8 + (ptx.thread_here() >> 4)
+    for position in range(first, gl.minimum(job.stop, base + 64), 8):
+        ptx.keep_rolled()
+        _keep_row(_route_row(at, job, storage, base, position))
 
 
 @gluon.jit
@@ -117,7 +134,7 @@ def gather_with_gates(
         g, beta = copies.apply_gates(gates, loaded[i], a_log, dt_bias)
         both += ((gl.where(new, g, old[i][0]), gl.where(new, beta, old[i][1])),)
     prepare.store_gates(gates_at, both[0], both[1])
-    await_rows()  # its fence would wait for the stores below too
+    await_and_keep(at, job, storage, base)  # its fence would wait for the stores below too
     for i in gl.static_range(2):
         operands = (places[i], loaded[i][0] & (job.crowded == 0)) + both[i]
         ptx.do(_KEEP_GATES, ",l,b,f,f", operands)
@@ -134,38 +151,37 @@ def _finishes_last(job: Job, storage: Storage) -> gl.tensor:
 
 
 @gluon.jit
-def _keep_eight(tokens: Tokens, job: Job, storage: Storage, position: gl.tensor, keys: gl.tensor) -> None:
-    """Every eighth row of V from `position` on, and of K if `keys`, with all their loads in flight at once."""
-    load: gl.constexpr = """mov.b32 $0, 0; mov.b32 $1, 0; mov.b32 $2, 0; mov.b32 $3, 0;
-        @$5 ld.global.v4.b32 {$0, $1, $2, $3}, [$4];"""
-    row = requests.ring_row(job.ring_row + position, storage) - job.ring_row
-    moves: gl.tuple = ()
-    for i in gl.static_range(0, 64, 8):
-        for j in gl.static_range(2):
-            source, wanted = in_call(tokens, job, 1 + j, position + i), (position + i < job.end) & (True if j else keys)
-            words = gl.inline_asm_elementwise(load, "=&r,=&r,=&r,=&r,l,b", [source, wanted], (gl.int32,) * 4, False, 1)
-            moves += ((job[j] + in_ring(job, storage, row + i), wanted) + words,)
-    for i in gl.static_range(len(moves)):
-        ptx.do("@$2 st.global.v4.b32 [$1], {$3, $4, $5, $6};", ",l,b,r,r,r,r", moves[i])
-
-
-@gluon.jit
 def keep_rest(tokens: Tokens, gates: Gates, job: Job, storage: Storage) -> None:
     """If the ring had no room, put the new tokens of the open tile there, now that this block has read it.
 
-    Gates with channels are left to the caller.
+    They pass through the first 48 KiB of shared memory. Gates with channels are left to the caller.
     """
     first, thread = gl.maximum(job.start, job.folded), ptx.thread_here()
     if (job.crowded != 0) & (first < job.end):
+        ptx.sync_warpgroup()
+        at = ptx.shared(0) + 16 * thread
+        for position in range(first + (thread >> 4), job.end, 8):  # there are at most 95
+            ptx.keep_rolled()
+            for i in gl.static_range(2):
+                operands = at + 2048 * i, in_call(tokens, job, 1 + i, position), (job.writer != OTHER) | (i == 1)
+                ptx.do("@$3 cp.async.cg.shared.global [$1], [$2], 16;", ",r,l,b", operands)
+            at += 4096
+        if gates.channel_stride is None:
+            loaded = _load_new_gates(gates, job, first + thread)
+            a_log = None if gates.a_log is None else index(gates.a_log, gl.program_id(0))
+            dt_bias = None if gates.dt_bias is None else index(gates.dt_bias, gl.program_id(0))
+        ptx.sync_warp()
         keys = job.writer == THIS
         if job.writer == LAST:
             keys = _finishes_last(job, storage)
+
+        ptx.do("cp.async.wait_all;")
+        at, row = ptx.shared(0) + 16 * thread, requests.ring_row(job.ring_row + first + (thread >> 4), storage)
+        for _ in range(first + (thread >> 4), job.end, 8):
+            ptx.keep_rolled()
+            target = in_ring(job, storage, row - job.ring_row)
+            _keep_row((at, job.k + target, keys, at + 2048, job.v + target, gl.to_tensor(True)))
+            at, row = at + 4096, wrap(row + 8, storage)
         if gates.channel_stride is None:
-            loaded = _load_new_gates(gates, job, first + thread)  # there are fewer than 128
-        for position in range(first + (thread >> 4), job.end, 64):
-            _keep_eight(tokens, job, storage, position, keys)
-        if gates.channel_stride is None:
-            a_log = None if gates.a_log is None else index(gates.a_log, gl.program_id(0))
-            dt_bias = None if gates.dt_bias is None else index(gates.dt_bias, gl.program_id(0))
             operands = job.gates + 8 * requests.ring_row(job.ring_row + first + thread, storage), loaded[0]
             ptx.do(_KEEP_GATES, ",l,b,f,f", operands + copies.apply_gates(gates, loaded, a_log, dt_bias))

@@ -83,34 +83,44 @@ def residuals(s: gl.tuple, part: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
-def output(s: gl.tuple, r: gl.tuple, strip: gl.tensor) -> gl.tuple:
-    """Both halves of O^T for 16 tokens. R reaches to the end of their 32."""
+def _route_output(out: PerToken, job: Job, base: gl.tensor, strip: gl.tensor) -> gl.tuple:
+    """Whence, whither and whether this thread's piece of the strip moves."""
+    thread = ptx.thread_here()
+    row, piece = 16 * strip + (thread >> 1 & 15), (thread >> 4 & 6) + (thread & 1)
+    target = job.out + 2 * (base + row - job.start) * out.token_stride + 16 * piece
+    return shared(VALUES) + rows.in_tile(row, piece), target, (base + row >= job.start) & (base + row < job.stop)
+
+
+@gluon.jit
+def _store_output(route: gl.tuple, strip: gl.tensor, o: gl.tuple, dtype: gl.constexpr) -> None:
+    """By way of V's place, where each warp overwrites only what it has read itself."""
+    for half in gl.static_range(2):
+        address = fragments.transposed_at(shared(VALUES) + half * MATRIX, strip, fragments.own_block())
+        store_block(address, narrow(o[half], dtype), True)
+    ptx.sync_warp()
+    text: gl.constexpr = """{ .reg .b32 x<8>;
+        ld.shared.v4.b32 {x0, x1, x2, x3}, [$1]; ld.shared.v4.b32 {x4, x5, x6, x7}, [$1 + $4];
+        @$3 st.global.v4.b32 [$2], {x0, x1, x2, x3}; @$3 st.global.v4.b32 [$2 + 128], {x4, x5, x6, x7}; }"""
+    ptx.do(text, ",r,l,b,n", (route[0], route[1], route[2], MATRIX))
+
+
+@gluon.jit
+def output(s: gl.tuple, r: gl.tuple, strip: gl.tensor, folds: gl.tensor, out: PerToken, base: gl.tensor) -> None:
+    """Both halves of O^T for 16 tokens. R reaches to the end of their 32. Most blocks end here."""
     queries = mma.locate(shared(QUERIES) + 2048 * strip)
     low, high = mma.with_strip(s[0], queries), mma.with_strip(s[1], queries)
     ptx.pin()
-    q_scale = load_vector(shared(RECORD) + record.Q_SCALE + 64 * strip, 16)
+    q_scale, job = load_vector(shared(RECORD) + record.Q_SCALE + 64 * strip, 16), recall()
+    route = _route_output(out, job, base, strip)
+    done = (base + 16 * strip + 16 >= job.stop) & (job.crowded == 0) & (not folds)
+    ptx.pin()
     readout = shared(RECORD) + record.panel(record.READOUT, r[0].shape[1] // 64, 0)
     readout = mma.locate(readout + 2 * record.EIGHT_ROWS * (strip & 1))
     low, high = mma.finish(low, 0) * q_scale, mma.finish(high, 0) * q_scale
     low, high = mma.with_triangle_strip(r[0], readout, low), mma.with_triangle_strip(r[1], readout, high)
-    return mma.finish(low, 0), mma.finish(high, 0)
-
-
-@gluon.jit
-def store_output(out: PerToken, base: gl.tensor, strip: gl.tensor, o: gl.tuple) -> None:
-    """By way of V's place, where each warp overwrites only what it has read itself."""
-    for half in gl.static_range(2):
-        address = fragments.transposed_at(shared(VALUES) + half * MATRIX, strip, fragments.own_block())
-        store_block(address, narrow(o[half], out.pointer.dtype.element_ty), True)
-    ptx.sync_warp()
-    job, thread = recall(), ptx.thread_here()
-    row, piece = 16 * strip + (thread >> 1 & 15), (thread >> 4 & 6) + (thread & 1)
-    if (base + row >= job.start) & (base + row < job.stop):
-        text: gl.constexpr = """{ .reg .b32 x<8>;
-            ld.shared.v4.b32 {x0, x1, x2, x3}, [$1]; ld.shared.v4.b32 {x4, x5, x6, x7}, [$1 + $3];
-            st.global.v4.b32 [$2], {x0, x1, x2, x3}; st.global.v4.b32 [$2 + 128], {x4, x5, x6, x7}; }"""
-        target = job.out + 2 * (base + row - job.start) * out.token_stride + 16 * piece
-        ptx.do(text, ",r,l,n", (shared(VALUES) + rows.in_tile(row, piece), target, MATRIX))
+    _store_output(route, strip, (mma.finish(low, 0), mma.finish(high, 0)), r[0].dtype)
+    if ptx.uniform(done.to(gl.int32)) != 0:  # each jump over the code below would wait for an instruction's fetch
+        ptx.do("exit;")
 
 
 @gluon.jit
@@ -131,12 +141,12 @@ def run_chain(s: gl.tuple, strips: gl.tuple, folds: gl.tensor, out: PerToken, ba
     """From the rounded state to the outputs, and the fold."""
     r = residuals(s, 0)
     for strip in range(strips[0], gl.minimum(strips[1], 2)):
-        store_output(out, base, strip, output(s, r, strip))
+        output(s, r, strip, folds, out, base)
     if strips[1] > 2:
         later = residuals(s, 1)
         whole = beside(r[0], later[0]), beside(r[1], later[1])
         for strip in range(gl.maximum(strips[0], 2), strips[1]):
-            store_output(out, base, strip, output(s, whole, strip))
+            output(s, whole, strip, folds, out, base)
         if folds:
             fold(whole, base)
             ptx.sync_warpgroup()

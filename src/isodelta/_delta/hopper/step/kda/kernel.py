@@ -12,8 +12,8 @@ from isodelta._delta.hopper.step import requests, rows
 from isodelta._delta.hopper.step.kda import block, notes, places
 from isodelta._delta.hopper.step.kda import gates as ring
 from isodelta._delta.hopper.step.kda.places import Block, recall
-from isodelta._delta.hopper.step.kernel import find_job, place_of, rank_of
-from isodelta._delta.hopper.step.prefetch import Lookahead, await_turn
+from isodelta._delta.hopper.step.kernel import find_job
+from isodelta._delta.hopper.step.prefetch import Lookahead
 from isodelta._delta.hopper.step.requests import Requests, Tokens
 from isodelta._delta.hopper.step.spans import Spans
 from isodelta._delta.hopper.step.stored import Storage
@@ -52,8 +52,6 @@ def kimi_delta_step(
 ) -> None:
     if find_job(tokens, gates, batch, asked, storage, ahead, long):
         job = recall()
-        if (place_of(batch) < ahead.first) & (rank_of(batch) > ahead.prompt) & (job.stop > 0):
-            await_turn(rank_of(batch) - ahead.prompt, ahead)
         noted = ptx.load_shared(shared(places.COUNT)).to(gl.int32, bitcast=True)
         first = ptx.uniform(16 * notes.first_missing(noted, job.start))
         row = ptx.uniform(rows.wrap(job.ring_row + first, storage))
