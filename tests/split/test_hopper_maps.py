@@ -1,11 +1,12 @@
 """What is particular to the Hopper kernels that find maps."""
 
+import math
 import re
 
 import pytest
 import torch
 from compare import relative_error
-from delta.cases import Kind, offsets_of
+from delta.cases import Kind, assert_same_results, offsets_of, run
 
 triton = pytest.importorskip("triton")
 
@@ -47,6 +48,20 @@ def hard(x, name):
     return x._replace(beta=x.beta * {"plain": 1, "faint": 1e-7}[name])
 
 
+def both_maps(x, lengths, normalize):
+    """Those of the GPU and of the CPU, of four sequences but the second."""
+    ends, found = offsets_of(lengths), []
+    spans = split.segments.spans_of([(ends[i], ends[i + 1]) for i in (0, 2, 3)], spare=1)
+    for device in ("cuda", "cpu"):
+        y = x.map(lambda t, device=device: t.to(device))
+        offsets, *tables = (torch.tensor(t, dtype=torch.int32, device=device) for t in (ends, [0, -1, 1, 2], spans))
+        call = Call(*y, y.v, 1.0, normalize, GateForm(), offsets)
+        if device == "cuda" and ops.path_of(call) != "hopper":
+            pytest.skip("needs Hopper")
+        found.append(split.find_maps(call, *tables, max(lengths), ops.routines_of(call))[:3].cpu())
+    return found
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize(
@@ -66,15 +81,32 @@ def test_maps_are_the_cpus(dtype, name, heads, v_heads):
     kind, lengths = Kind(torch.device("cpu"), dtype, 128, 128), [5, 31, 200, 1100 if v_heads < 12 else 70]
     x = kind.tokens(sum(lengths), heads, v_heads)
     x = hard(x._replace(g=x.g / 20, beta=x.beta / 4), name)
-    ends, slots, found = offsets_of(lengths), kind.indices([0, -1, 1, 2]), []
-    spans = kind.indices(split.segments.spans_of([(ends[i], ends[i + 1]) for i in (0, 2, 3)], spare=1))
-    for device in ("cuda", "cpu"):
-        y, offsets = x.map(lambda t, device=device: t.to(device)), kind.indices(ends).to(device)
-        call = Call(*y, y.v, 1.0, name != "raw_keys", GateForm(), offsets)
-        if device == "cuda" and ops.path_of(call) != "hopper":
-            pytest.skip("needs Hopper")
-        path = ops.routines_of(call)
-        found.append(split.find_maps(call, slots.to(device), spans.to(device), max(lengths), path)[:3].cpu())
-    for actual, expected in zip(*found, strict=True):
-        for a, b in zip(actual.split(128, 2), expected.split(128, 2), strict=True):
-            assert relative_error(a, b) <= (0.003 if dtype == torch.bfloat16 else 0.0006)
+    for a, b in zip(*(y.split(128, 3) for y in both_maps(x, lengths, name != "raw_keys")), strict=True):
+        for actual, expected in zip(a, b, strict=True):
+            assert relative_error(actual, expected) <= (0.003 if dtype == torch.bfloat16 else 0.0006)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("v_heads", [6, 48])
+def test_history_counts_until_its_decay_underflows(v_heads):
+    """Only the first tokens of each sequence write, so all that N holds has come through the whole decay."""
+    lengths, halvings = [2200, 10, 3000, 8300], torch.tensor([0.0, 60, 110, 140, 1000, 1e5]).repeat(v_heads // 6)
+    x = Kind(torch.device("cpu"), torch.bfloat16, 128, 128).tokens(sum(lengths), 2, v_heads)
+    for start, length in zip(offsets_of(lengths), lengths, strict=False):
+        x.g[:, start : start + length] = -halvings * math.log(2) / length
+        x.beta[:, start + 10 : start + length] = 0
+    (actual, expected), kept = both_maps(x, lengths, True), halvings < 126
+    assert not actual[:, ~kept].any()
+    matrices = (y[:, kept].unflatten(3, (2, 128)).movedim(3, 0).flatten(0, 2) for y in (actual, expected))
+    for a, b in zip(*matrices, strict=True):
+        assert b.any() and relative_error(a, b) <= 0.004
+
+
+@pytest.mark.gpu
+def test_bits_do_not_depend_on_who_composes():
+    """Alone, a sequence's jobs are halved. In the batch most are whole, and taken by ticket."""
+    x, offsets = Kind(torch.device("cuda"), torch.bfloat16, 128, 128).tokens(200_000, 2, 8), [0, 20_000, 200_000]
+    x = x._replace(g=-torch.rand_like(x.g) * torch.logspace(-5, 0, 8, device="cuda"), beta=x.beta / 30)
+    o, state = run(x, offsets, split_time=4096)
+    assert_same_results((o[:, :20_000], state[:1]), run(x.cut(0, 20_000), offsets[:2], split_time=4096))
+    assert relative_error(o, run(x, offsets)[0]) < 0.006

@@ -139,6 +139,23 @@ def test_a_million_tokens_without_decay(device, beta):
     assert_as_accurate(split, serial, exact)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("size", [128, 64])
+def test_a_million_weak_writes_erase_enough(size):
+    """With random keys. Without values, the state is the initial one times a product of chunks' matrices."""
+    needs_memory(8)
+    k, first = torch.randn(1, 2**20, 1, size, device="cuda").bfloat16(), torch.randn(1, 1, size, size, device="cuda")
+    unit = torch.nn.functional.normalize(k.double(), dim=3).view(-1, 64, size)
+    solved = torch.linalg.solve_triangular(1e-4 * unit @ unit.mT, 1e-4 * unit, upper=False, unitriangular=True)
+    matrices = torch.eye(size, device="cuda") - unit.mT @ solved
+    while len(matrices) > 1:
+        matrices = matrices[1::2] @ matrices[::2]
+    gate = torch.zeros(k.shape[:3], device="cuda")
+    x, options = (k, k, torch.zeros_like(k), gate, gate + 1e-4), {"initial_state": first, "output_final_state": True}
+    split, serial = (isodelta.gated_delta_rule(*x, split_time=setting, **options)[1] for setting in (True, False))
+    assert relative_error(split, exact := matrices @ first.double()) <= 1.1 * relative_error(serial, exact)
+
+
 @pytest.mark.parametrize(("value", "error"), [(100, ValueError), (0, ValueError), (-64, ValueError), (None, TypeError)])
 def test_bad_settings(value, error):
     with pytest.raises(error, match="split_time"):
@@ -166,6 +183,17 @@ def test_the_kernels_table_is_the_hosts(gpu_kind):
             expected = segments.Segments(*(torch.empty_like(y, device="cpu") for y in table))
             segments._fill(expected, offsets, rule)
             assert [y.tolist() for y in table[:-1]] == [y.tolist() for y in expected[:-1]]
+
+
+@pytest.mark.parametrize("size", [24, 128])
+def test_a_change_of_basis_is_undone_exactly(gpu_kind, size):
+    from isodelta._delta.split import gpu
+
+    maps = torch.eye(size + 3, device=gpu_kind.device)[3:].repeat(2, 1, 1, 1)
+    gpu.mix(mixed := maps.clone(), undo=False)
+    assert (mixed.abs().sum(3) == (8 if size == 24 else 64)).all() and not mixed[..., :3].any()
+    gpu.mix(mixed, undo=True)
+    assert torch.equal(mixed, maps)
 
 
 @pytest.mark.parametrize("wide", [False, True])
@@ -214,7 +242,7 @@ def test_a_graph_replays_with_other_offsets(gpu_kind):
 @pytest.mark.skipif(torch.cuda.is_available() or INTERPRETED, reason="the GPU runs these itself")
 def test_kernels_in_the_interpreter():
     pytest.importorskip("triton")
-    names = "kernels_table or (in_the_scan and True and fp32)"
+    names = "kernels_table or (basis and fp32) or (in_the_scan and True and fp32)"
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__, "-k", names]
     done = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
     assert done.returncode == 0 and " passed" in done.stdout, done.stdout[-4000:]
@@ -225,6 +253,8 @@ def test_kernels_compile(target, key_dim, monkeypatch):
     pytest.importorskip("triton")
     from offline import compiling_for
 
+    from isodelta._delta.split import gpu
+
     monkeypatch.setattr(segments, "on_gpu", lambda _: True)
     x, states = torch.empty(1, 200, 1, 1), torch.empty(4, 1, key_dim, 32)
     with compiling_for(target) as kernels:
@@ -232,4 +262,5 @@ def test_kernels_compile(target, key_dim, monkeypatch):
         maps = torch.empty(3, 1, key_dim, 32 + key_dim)
         for back in (False, True):
             scan.run(maps, table.chains, states, back)
-    assert len(kernels) == 3 and all(kernel.metadata.shared <= 2**16 for kernel in kernels)
+        gpu.mix(maps, undo=True)
+    assert len(kernels) == 4 and all(kernel.metadata.shared <= 2**16 for kernel in kernels)

@@ -1,4 +1,4 @@
-"""The table of segments and the scan, on any GPU."""
+"""The table of segments, the scan and a change of basis, on any GPU."""
 
 import triton
 import triton.language as tl
@@ -163,7 +163,19 @@ def _scan(
         states.store(target, (WIDTH, 1), True, value, state, K, WIDTH)
 
 
-_launch_cut, _launch_scan = Launcher(_cut), Launcher(_scan)
+@triton.jit
+def _mix(maps: tl.tensor, scale: tl.float32, K: tl.constexpr, V: tl.constexpr, ORDER: tl.constexpr) -> None:
+    """A few rows and columns of one M, times Hadamard matrices along a diagonal."""
+    row, i = tl.program_id(1) * _COLUMNS + tl.arange(0, _COLUMNS)[:, None], tl.arange(0, _BLOCK)
+    column, parity = tl.program_id(2) * _BLOCK + i[None, :], i[:, None] & i[None, :] & (ORDER - 1)
+    for shift in tl.static_range(2, -1, -1):
+        parity ^= parity >> (1 << shift)
+    signs = tl.where(i[:, None] // ORDER == i[None, :] // ORDER, 1.0 - 2 * (parity & 1), 0.0)
+    at, inside = maps + (tl.program_id(0).to(tl.int64) * K + row) * (V + K) + V + column, (row < K) & (column < K)
+    tl.store(at, tl.dot(tl.load(at, inside, 0.0), signs, input_precision="ieee") * scale, inside)
+
+
+_launch_cut, _launch_scan, _launch_mix = Launcher(_cut), Launcher(_scan), Launcher(_mix)
 
 
 def cut(table: tuple[Tensor, ...], call: Call, rule: tuple[int, ...]) -> None:
@@ -176,6 +188,18 @@ def cut(table: tuple[Tensor, ...], call: Call, rule: tuple[int, ...]) -> None:
         *(*rule, v_heads, *a[:2], *b[:2], call.final, *b[2:], call.initial, *a[2:], key_dim, width, overlap),
         **({"launch_pdl": True} if overlap else {}),
     )
+
+
+def mix(maps: Tensor, undo: bool) -> None:
+    """Changes the basis of each M's columns, in place, to one whose entries are 1 and -1.
+
+    Tensor cores cut each term off at the precision of the sum. On the identity's diagonal all terms have one sign, so
+    weak writes would erase too little: by 1% over a million tokens.
+    """
+    key_dim, width = maps.shape[-2:]
+    order = min(key_dim & -key_dim, _BLOCK.value)
+    grid = maps.shape[:-2].numel(), triton.cdiv(key_dim, _COLUMNS.value), triton.cdiv(key_dim, _BLOCK.value)
+    _launch_mix(grid, maps, 1 / order if undo else 1.0, key_dim, width - key_dim, order)
 
 
 def scan(maps: Tensor, chains: Tensor, table: Tensor, back: bool) -> None:

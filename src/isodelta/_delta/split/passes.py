@@ -82,14 +82,26 @@ def find_maps(call: Call, slots: Tensor, spans: Tensor, longest: int, path: Rout
     if len(maps) and path.maps is not None:
         path.maps(call, spans, longest, maps)
     elif len(maps):
-        assert call.cu_seqlens is not None
-        wanted = F.pad((call.cu_seqlens.diff() * (slots >= 0))[:, None], (1, 0))  # spares a GPU the other rows
-        call = replace(call, initial_slots=slots, final_slots=slots, spans=wanted)
-        start = F.pad(torch.eye(key_dim, dtype=maps.dtype, device=maps.device), (value_dim, 0)).expand_as(maps)
-        values = call.v, call.v.new_zeros(key_dim).expand(*call.v.shape[:3], -1)
-        for v, initial, final in zip(values, *(x.split((value_dim, key_dim), 3) for x in (start, maps)), strict=True):
-            path.forward(replace(call, v=v, out=v.new_empty(v.shape), initial=initial, final=final))
+        _maps_by_forward(call, slots, maps, path)
     return maps
+
+
+def _maps_by_forward(call: Call, slots: Tensor, maps: Tensor, path: Routines) -> None:
+    assert call.cu_seqlens is not None
+    key_dim, value_dim = call.k.shape[3], call.v.shape[3]
+    wanted = F.pad((call.cu_seqlens.diff() * (slots >= 0))[:, None], (1, 0))  # spares a GPU the other rows
+    call = replace(call, initial_slots=slots, final_slots=slots, spans=wanted)
+    start = F.pad(torch.eye(key_dim, dtype=maps.dtype, device=maps.device), (value_dim, 0))
+    if mixed := segments.on_gpu(maps) and call.k.dtype != torch.float32:
+        from isodelta._delta.split import gpu
+
+        gpu.mix(start, undo=False)
+    values = call.v, call.v.new_zeros(key_dim).expand(*call.v.shape[:3], -1)
+    parts = (x.split((value_dim, key_dim), 3) for x in (start.expand_as(maps), maps))
+    for v, initial, final in zip(values, *parts, strict=True):
+        path.forward(replace(call, v=v, out=v.new_empty(v.shape), initial=initial, final=final))
+    if mixed:
+        gpu.mix(maps, undo=True)
 
 
 def _flat(x: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """Taking states through chains of maps, in fp32.
 
-`maps` is [M, HV, K, V + K], each N beside its M, and `states` is a table [R, HV, K, V]. Each row of `chains` names a row
-of that table, a number of steps and a map. That map leads from that row to the next, and so on.
+`maps` is [M, HV, K, V + K], each N beside its M, and `states` is a table [R, HV, K, V]. A chain is three numbers: a row
+of that table, a count of steps and a map. That map leads from that row to the next, and so on.
 """
 
 import torch

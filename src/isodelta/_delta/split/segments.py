@@ -57,7 +57,7 @@ def rule_for(setting: int, call: Call, fewest: int) -> Rule | None:
     """None if no sequence of the call can be cut. Under `fewest` segments, their maps cost more than they save."""
     v_heads = call.v.shape[2]
     if setting == AUTO:
-        rule = filling(v_heads)._replace(above=_LEAST * max(v_heads, 4) - 1)
+        rule = filling(v_heads)._replace(above=2 * _LEAST * max(v_heads, 2) - 1)
     else:
         rule = Rule(setting, setting, 2**20)
     worthwhile = setting != 0 and rule.pieces >= fewest

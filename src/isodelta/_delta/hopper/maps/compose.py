@@ -5,7 +5,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from isodelta._delta.hopper import copies, mma, ptx, record
-from isodelta._delta.hopper.fragments import BLOCK, MATRIX, indices, load_vector, narrow
+from isodelta._delta.hopper.fragments import BLOCK, MATRIX, cut, glue, indices, load_vector, narrow
 from isodelta._delta.hopper.maps import jobs, records
 from isodelta._delta.hopper.maps.jobs import BOTH, Job
 from isodelta._delta.hopper.maps.reach import Spans, follow
@@ -17,6 +17,7 @@ _DEPTH = gl.constexpr(5)  # tiles in shared memory
 _KEYS, _VALUES, _INVERSE, _STAGE = (gl.constexpr(i * MATRIX.value) for i in (0, 2, 4, 5))
 _SCALES, _TICKET = gl.constexpr(_INVERSE.value + 12 * BLOCK_SIZE.value), gl.constexpr(_STAGE.value - 4)
 _LOADED, _RELEASED, SHARED = (gl.constexpr(_DEPTH.value * _STAGE.value + 64 * i) for i in range(3))  # rings of 8
+_GATHERING = gl.constexpr(",".join(["=f"] * 64 + ["=r"] * 32 + ["=f"] * 8 + [*map(str, range(104))] + ["r"] * 16))
 
 
 @gluon.jit
@@ -84,6 +85,43 @@ def _operand(x: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
         return narrow(x, dtype)
 
 
+@gluon.constexpr_function
+def _gathering(dtype: gl.dtype) -> str:
+    """PTX with a branch for each warp, since each has the diagonal in another strip.
+
+    The operands are the strips of P and of its rounded form, and the diagonal; all those again; the warp; and which of
+    a lane's two columns, if any, is on the diagonal.
+    """
+    narrowing = "cvt.rn.satfinite.f16x2.f32" if dtype == gl.float16 else "cvt.rn.bf16x2.f32"
+    lines = ["{ .reg .pred even, odd; .reg .f32 a, b; setp.eq.s32 even, $216, 0; setp.eq.s32 odd, $216, 1;"]
+    lines += ["cases: .branchtargets " + ", ".join(f"strip{j}" for j in range(8)) + "; brx.idx.uni $208, cases;"]
+    for j in range(8):
+        lines += [f"strip{j}:"]
+        for corner in range(2):
+            a, b, pair, d = 8 * j + 6 * corner, 8 * j + 6 * corner + 1, 64 + 4 * j + 3 * corner, 96 + 6 * corner
+            lines += [
+                f"@even add.rn.f32 ${d}, ${d}, ${a}; @odd add.rn.f32 ${d}, ${d}, ${b};",
+                f"selp.f32 a, ${d}, ${a}, even; selp.f32 b, ${d}, ${b}, odd; {narrowing} ${pair}, b, a;",
+                f"@even mov.f32 ${a}, 0f00000000; @odd mov.f32 ${b}, 0f00000000;",
+            ]
+        lines += ["bra.uni done;"]
+    return "\n".join([*lines, "done: mov.f32 $97, $96; mov.f32 $103, $102; }"])
+
+
+@gluon.jit
+def _round(p: gl.tensor, diagonal: gl.tensor, strip: gl.tensor, dtype: gl.constexpr) -> gl.tuple:
+    """Moves what p has on its diagonal to `diagonal`, and rounds their sum.
+
+    The tensor cores cut each term off at the sum's precision. On the diagonal all terms have one sign, so weak writes
+    would erase too little: by 1% over a million tokens.
+    """
+    lane = ptx.lane()
+    operands = cut(p) + cut(_operand(p, dtype)) + (diagonal, strip, (lane >> 2) - 2 * (lane & 3))
+    types: gl.constexpr = (gl.float32,) * 8 + (dtype.value,) * 8 + (gl.float32,)
+    found = gl.inline_asm_elementwise(_gathering(dtype), _GATHERING, operands, types, False, 8)
+    return glue(found[:8]), found[16], glue(found[8:16])
+
+
 @gluon.jit
 def _scale_keys(at: gl.tensor, fresh: gl.tensor, job: Job, dtype: gl.constexpr) -> None:
     """fp16 keys get their powers of two, once."""
@@ -109,14 +147,12 @@ def _solve(rounded: gl.tensor, at: gl.tensor) -> gl.tuple:
 @gluon.jit
 def _compose(job: Job, begin: gl.tensor, dtype: gl.constexpr) -> gl.tuple:
     """N, P and `later`."""
-    end, thread = begin + job.tiles, ptx.thread_here()
-    row, column = indices(128)
-    excess = 64 * (job.half & 1) + 16 * (thread >> 5) + (thread >> 2 & 7) - 2 * (thread & 3)  # of row over column
-    p = gl.where(excess == (column & ~6) - (row & 8), LIFT, 0.0)
-    n = gl.zeros([64, 128], gl.float32, BLOCK)
+    end, strip = begin + job.tiles, 4 * (job.half & 1) + ptx.warp()
+    p, n = gl.zeros([64, 128], gl.float32, BLOCK), gl.zeros([64, 128], gl.float32, BLOCK)
+    p, diagonal, rounded = _round(p, gl.full([64, 16], LIFT, gl.float32, BLOCK), strip, dtype)
     later, unit = 1.0, 1e-30 if dtype == gl.float16 else 1.0
     _scale_keys(_stage(begin), True, job, dtype)
-    z, erase = _solve(_operand(p, dtype), _stage(begin))
+    z, erase = _solve(rounded, _stage(begin))
     for t in range(begin, end):
         following = gl.minimum(t + 1, end - 1)
         at, ahead = _stage(t), _stage(following)
@@ -131,12 +167,15 @@ def _compose(job: Job, begin: gl.tensor, dtype: gl.constexpr) -> gl.tuple:
         ptx.pin()
         _wait(_LOADED, following)
         _scale_keys(ahead, following > t, job, dtype)
-        p = mma.finish(p, 1)
-        rounded = _operand(p, dtype)
+        p, diagonal, rounded = _round(mma.finish(p, 1), diagonal, strip, dtype)
         ptx.pin()
         n = mma.finish(n, 0)
         z, erase = _solve(rounded, ahead)
         ptx.arrive(_barrier(_RELEASED, t))
+    thread = ptx.thread_here()
+    row, column = indices(128)
+    excess = 16 * strip + (thread >> 2 & 7) - 2 * (thread & 3)  # of a thread's first row over its first column
+    p = gl.where(excess == (column & ~6) - (row & 8), glue((diagonal,) * 8), p)
     return n * (unit * (1 / (LIFT * LIFT))), p, later
 
 

@@ -27,8 +27,8 @@ BLOCK_SIZE, SCALES, SIZE = map(gl.constexpr, (512, 5120, 6016))
 READ, ERASE, WRITE, DECAY, POWERS = map(gl.constexpr, (0, 256, 512, 768, 832))
 LIFT = gl.constexpr(8.0)  # P, and P k^T once more, are held times this, to keep them from fp16's subnormal numbers
 
-RESIDENT = gl.constexpr(5)
-_KEYS, _TRIANGLES, _GATES, _NORMS, _BARRIER, SHARED = map(gl.constexpr, (0, 16384, 32768, 34816, 35072, 35080))
+RESIDENT = gl.constexpr(4)
+_KEYS, _TRIANGLES, _GATES, _NORMS, _BARRIER, SHARED = map(gl.constexpr, (0, 32768, 49152, 51200, 51456, 51472))
 
 
 @gluon.jit
@@ -38,48 +38,35 @@ def load_tile(at: gl.tensor, tensor_map: gl.tensor, tile: Tile, head: gl.tensor,
 
 
 @gluon.jit
-def _workers() -> gl.tensor:
-    """The last block lists the jobs instead. Their count is odd, so none stays with one bundle and its heads' reach."""
-    return gl.num_programs(0) - 1
+def _look_up(spans: Spans, item: gl.tensor, bundle: gl.tensor) -> gl.tuple:
+    """An item is a record's number and a bundle. This gives its first head, its first token, its rows, and a bit for
+    each head in which it counts."""
+    record, head = item * bundle // spans.v_heads, item * bundle % spans.v_heads
+    number, count = 0, spans.maps
+    while count > 1:
+        number += gl.where(span(spans, number + (count >> 1))[2] <= record, count >> 1, 0)
+        count -= count >> 1
+    start, length, first = span(spans, number)
+    left, wanted = length - 64 * (record - first), 0
+    for i in gl.static_range(4):
+        wanted |= (left <= 64 * reach(spans, number, head + gl.minimum(i, bundle - 1))).to(gl.int32) << i
+    return head, start + 64 * (record - first), gl.minimum(left, 64), wanted & (1 << bundle) - 1
 
 
 @gluon.jit
-def _find(spans: Spans, item: gl.tensor, items: gl.tensor, bundle: gl.tensor) -> gl.tuple:
-    """This block's next item from here on in which a head counts, its first token, its rows and a bit for each such
-    head. An item is a record's number and a bundle, and each lane looks at one."""
-    found, start, rows, wanted = items, 0, 0, 0
-    while (found == items) & (item < items):
-        own = gl.minimum(item + ptx.lane() * _workers(), items)
-        record, head = own * bundle // spans.v_heads, own * bundle % spans.v_heads
-        number, count = 0, spans.maps
-        while count > 1:
-            number += gl.where(span(spans, number + (count >> 1))[2] <= record, count >> 1, 0)
-            count -= count >> 1
-        start, rows, first = span(spans, number)
-        start, rows, wanted = start + 64 * (record - first), rows - 64 * (record - first), 0
-        for i in range(bundle):
-            wanted |= (rows <= 64 * reach(spans, number, head + i)).to(gl.int32) << i
-        found = ptx.across_lanes("min", gl.where(wanted != 0, own, items))
-        start, rows, wanted = (_of(own == found, start), _of(own == found, rows), _of(own == found, wanted))
-        item += 32 * _workers()
-    return found, start, gl.minimum(rows, 64), wanted
-
-
-@gluon.jit
-def _of(chosen: gl.tensor, x: gl.tensor) -> gl.tensor:
-    return ptx.across_lanes("max", gl.where(chosen, x, 0))
-
-
-@gluon.jit
-def _request(tile: Tile, gates: Gates, group: gl.tensor) -> None:
-    """Starts to load the keys, and brings the gates near."""
-    shared, row = ptx.read("global_smem"), gl.minimum(ptx.read("%tid.x") & 63, tile.rows - 1)
-    if ptx.warp() == 3:
-        ptx.expect(shared + _BARRIER, 2 * MATRIX)
-        keys = copies.tensor_map(0, "gated_delta_records")
-        load_tile(shared + _KEYS, keys, tile, tile.head // group, shared + _BARRIER)
-    ptx.prefetch(copies.pointer_to(gates.g, 0, tile.start + row, tile.head), 1)
-    ptx.prefetch(copies.pointer_to(gates.beta, 0, tile.start + row, tile.head), 1)
+def _request(looked_up: gl.tuple, lane: gl.tensor, turn: gl.tensor, gates: Gates, group: gl.tensor) -> gl.tuple:
+    """Starts to load the keys of a lane's item, and in each warp the gates of one head. Lane 32 has none."""
+    fields: gl.tuple = ()
+    for i in gl.static_range(4):
+        fields += (ptx.across_lanes("max", gl.where(ptx.lane() == lane, looked_up[i], 0)),)
+    head, start, rows, wanted = fields
+    warp, barrier = ptx.warp(), ptx.shared(_BARRIER) + 8 * (turn & 1)
+    if (warp == 3) & (wanted != 0):
+        ptx.expect(barrier, 2 * MATRIX)
+        keys, tile = copies.tensor_map(0, "gated_delta_records"), Tile(0, head, start, rows, False)
+        load_tile(ptx.shared(_KEYS) + 2 * MATRIX * (turn & 1), keys, tile, head // group, barrier)
+    own = Tile(0, head + warp, start, rows * (wanted >> warp & 1), False)
+    return own.head, wanted, load_gates(gates, own)
 
 
 @gluon.jit
@@ -123,6 +110,27 @@ def _store_inverse(record: gl.tensor, triangle: gl.tensor, n: gl.tensor) -> None
 
 
 @gluon.jit
+def _solve(record: gl.tensor, wanted: gl.tensor, turn: gl.tensor, dtype: gl.constexpr, NORMALIZE: gl.constexpr) -> None:
+    """One item, whose gates are in shared memory."""
+    shared, triangle = ptx.read("global_smem"), ptx.shared(_TRIANGLES)
+    ptx.wait(shared + _BARRIER + 8 * (turn & 1), turn >> 1 & 1)
+    kk = mma.finish(mma.gram(mma.locate(shared + _KEYS + 2 * MATRIX * (turn & 1)), dtype), 0)
+    log_k = prepare.log_inverse_norm(prepare.own_diagonal(kk), NORMALIZE)
+    store_vector(shared + _NORMS, gl.exp2(log_k))
+    ptx.sync_warpgroup()
+    kk *= load_vector(shared + _NORMS, 64)
+    for i in range(4):
+        ptx.keep_rolled()
+        if wanted >> i & 1 != 0:
+            strength = _store_scales(record + i * SIZE + SCALES, shared + _GATES + 512 * i, log_k, dtype, NORMALIZE)
+            n = narrow(kk * (0.0 - strength * gl.exp2(log_k))[:, None], gl.float16)
+            inverse.store(triangle, n)
+            ptx.sync_warpgroup()
+            _store_inverse(record + i * SIZE, triangle, n)
+            triangle ^= MATRIX
+
+
+@gluon.jit
 def gated_delta_records(
     k_map: gl.base_value,
     records: gl.tensor,
@@ -133,48 +141,36 @@ def gated_delta_records(
     bundle: gl.tensor,
     NORMALIZE: gl.constexpr,
 ) -> None:
-    """A block takes a tile and a `bundle` of up to four value heads at a time. They share k k^T."""
-    dtype: gl.constexpr = records.dtype.element_ty
-    shared, warp = ptx.read("global_smem"), ptx.warp()
+    """A block takes a tile and a `bundle` of up to four value heads at a time. They share k k^T.
+
+    The last block lists the jobs instead. So the others' count is odd, and none stays with one bundle and its reach.
+    """
+    warp, lane, workers = ptx.warp(), ptx.lane(), gl.num_programs(0) - 1
     ptx.declare_shared()
-    if warp == 3:
-        ptx.init_barrier(shared + _BARRIER, 1)
+    if warp < 2:
+        ptx.init_barrier(ptx.shared(_BARRIER) + 8 * warp, 1)
         ptx.do("prefetch.tensormap [$1];", ",l", (copies.tensor_map(0, "gated_delta_records"),))
     ptx.fence_copy_engine()
     ptx.sync_warpgroup()
     follow()
-    if (gl.program_id(0) == _workers()) & (warp == 0):
-        jobs.write(job_list, spans, gl.num_programs(0) // RESIDENT)
     _, length, first = span(spans, spans.maps - 1)
     items = ptx.uniform((first + ((length + 63) >> 6)) * (spans.v_heads // bundle))
+    if gl.program_id(0) == workers:
+        items = 0
+        if warp == 0:
+            jobs.write(job_list, spans, gl.num_programs(0) // RESIDENT)
 
-    parity, turn = 0, 0
-    item = gl.where(gl.program_id(0) < _workers(), gl.program_id(0), items)
-    item, start, rows, wanted = _find(spans, item, items, bundle)
-    if item < items:
-        _request(Tile(0, item * bundle % spans.v_heads, start, rows, False), gates, group)
-    while item < items:
-        if wanted >> warp & 1 != 0:
-            own = Tile(0, item * bundle % spans.v_heads + warp, start, rows, False)
-            prepare.store_gates(shared + _GATES + 512 * warp, *apply_gates(gates, load_gates(gates, own), own.head))
-        record, heads = records.to(gl.int64) + item.to(gl.int64) * bundle * SIZE, wanted
-        item, start, rows, wanted = _find(spans, item + _workers(), items, bundle)
-        ptx.wait(shared + _BARRIER, parity)
-        kk = mma.finish(mma.gram(mma.locate(shared + _KEYS), dtype), 0)
-        log_k = prepare.log_inverse_norm(prepare.own_diagonal(kk), NORMALIZE)
-        store_vector(shared + _NORMS, gl.exp2(log_k))
-        ptx.sync_warpgroup()
-
-        if item < items:
-            _request(Tile(0, item * bundle % spans.v_heads, start, rows, False), gates, group)
-        kk *= load_vector(shared + _NORMS, 64)
-        for i in range(bundle):
-            if heads >> i & 1 != 0:
-                strength = _store_scales(record + SCALES, shared + _GATES + 512 * i, log_k, dtype, NORMALIZE)
-                n = narrow(kk * (0.0 - strength * gl.exp2(log_k))[:, None], gl.float16)
-                inverse.store(shared + _TRIANGLES + turn, n)
-                ptx.sync_warpgroup()
-                _store_inverse(record, shared + _TRIANGLES + turn, n)
-                turn ^= 8192
-            record += SIZE
-        parity ^= 1
+    turn = 0
+    for base in range(gl.program_id(0), items, 32 * workers):  # each lane looks up an item
+        looked_up = _look_up(spans, gl.minimum(base + lane * workers, items - 1), bundle)
+        pending = gl.where((looked_up[3] != 0) & (base + lane * workers < items), lane, 32)
+        current = ptx.across_lanes("min", pending)
+        head, wanted, loaded = _request(looked_up, current, turn, gates, group)
+        while current < 32:
+            if wanted >> warp & 1 != 0:
+                prepare.store_gates(ptx.shared(_GATES) + 512 * warp, *apply_gates(gates, loaded, head))
+            record, heads = records.to(gl.int64) + (base + current * workers).to(gl.int64) * bundle * SIZE, wanted
+            current = ptx.across_lanes("min", gl.where(pending > current, pending, 32))
+            head, wanted, loaded = _request(looked_up, current, turn + 1, gates, group)
+            _solve(record, heads, turn, records.dtype.element_ty, NORMALIZE)
+            turn += 1
