@@ -152,11 +152,11 @@ def test_forms_of_the_bias_and_other_heads(kind):
 
 
 @pytest.mark.parametrize("steady", [False, True])
-def test_gate_gradients_under_strong_decay(kind, steady):
+def test_gate_gradients_under_strong_decay(any_kind, steady):
     """Here dg is tiny, and a difference of running sums would lose it."""
-    x = kind.tokens(150)
+    x = any_kind.tokens(150)
     x = x._replace(g=torch.full_like(x.g, -30) if steady else -16 * F.softplus(torch.randn_like(x.g) + 1))
-    ours, exact = test_backward.both(x, None, kind.states(1) * 0)
+    ours, exact = test_backward.both(x, None, any_kind.states(1) * 0)
     assert not ours[3][:, 0].any()
     for head in range(4):
         assert relative_error(ours[3][:, :, head], exact[3][:, :, head]) <= 0.02

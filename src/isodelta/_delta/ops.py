@@ -54,7 +54,7 @@ def _routines(path: Path, per_channel: bool, dtype: torch.dtype) -> split.Routin
             routines = routines._replace(backward=kda.backward, rewind=kda.rewind, scan=host.run_scan)
         else:
             routines = split.Routines(routines.forward, tuned.backward, tuned.rewind, host.maps, host.run_scan)
-    if path != "cpu" and dtype == torch.float16 and not per_channel:
+    if path != "cpu" and dtype == torch.float16:
         from isodelta._delta.portable import scaled
 
         return routines._replace(

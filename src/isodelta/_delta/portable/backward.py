@@ -19,24 +19,20 @@ _gradients_by_channel = Launcher(kda_gradients.gradients)
 
 
 class Tuned(NamedTuple):
-    """Kernels that take the place of `kda`'s in bf16. This `gradients` accounts for the normalisation itself."""
+    """Kernels that take the place of `kda`'s. This `gradients` accounts for the normalisation itself."""
 
     prepare: Launcher
     gradients: Launcher
+    handed: int  # bytes for each tile and value head, which the first leaves to the second
 
 
 def rewind(call: Call, d_initial: torch.Tensor, tuned: Tuned | None = None) -> None:
     """Only the initial state's gradient. The other gradients' memory is scratch, and the initial state is not read."""
-    if call.q.dtype == torch.float16 and call.per_channel:
-        call, tuned = _widened(call), None
     rows, d_g = (x.new_empty(x.shape) for x in (call.q, call.k, call.v)), d_initial.new_empty(call.g.shape)
     backward(dataclasses.replace(call, initial=d_initial), Grads._make((*rows, d_g, d_g, d_initial)), tuned, True)
 
 
 def backward(call: Call, grads: Grads, tuned: Tuned | None = None, rewinding: bool = False) -> None:
-    if call.q.dtype == torch.float16 and call.per_channel:
-        _in_fp32(call, grads)
-        return
     batch, length, heads, key_dim = call.q.shape
     _, _, v_heads, value_dim = call.v.shape
     if batch == 0:
@@ -53,7 +49,8 @@ def backward(call: Call, grads: Grads, tuned: Tuned | None = None, rewinding: bo
         decayed = forward.Decayed(parts[0], parts[1], writers, forward.make_decays(call, tile_table))
         rows = (parts[0], parts[1], v, d_out)
     by_channel = (None, None) if decayed is None else decayed[2:]
-    results, kernel = (matrices, scales, extras), None if tuned is None else tuned.prepare
+    handed = [] if tuned is None else [q.new_empty(len(tile_table), v_heads, tuned.handed, dtype=torch.uint8)]
+    results, kernel = (matrices, scales, extras, *handed), None if tuned is None else tuned.prepare
     forward.run_prepare(call, q, k, g, dt_bias, results, decayed, tile_table, 0, batch * length, kernel)
 
     kept, d_kept = (q.new_empty(len(tile_table), v_heads, value_dim, key_dim) for _ in range(2))
@@ -77,17 +74,19 @@ def backward(call: Call, grads: Grads, tuned: Tuned | None = None, rewinding: bo
     common = (*swept, extras, tile_table, *parts, grads.g, grads.beta)
     sizes, normalize = (length, v_heads, group, scales.shape[1]), int(call.normalize)
     if decayed is None:
-        _gradients(grid, *rows, *common, *_strides(*rows), *sizes, key_dim, value_dim, blocks.width, **options)
-    else:
+        keys = config.key_width(gpu, blocks, key_dim)
+        finishes = call.normalize and heads == v_heads and key_dim <= keys
+        widths = (key_dim, value_dim, blocks.width, keys)
+        _gradients(grid, *rows, *common, *_strides(*rows), *sizes, *widths, finishes, **options)
+        normalize -= finishes
+    elif tuned is None:
         a_log, bound = call.gates.A_log, forward.as_float(call.gates.lower_bound)
         gates = (g, dt_bias, a_log, *map(forward.first_stride, (a_log, dt_bias)), bound)
         inputs = (q, k, d_out, *common, *gates, *_strides(g, q, k, d_out), *sizes)
-        if tuned is None:
-            shape = (key_dim, value_dim, blocks.width)
-            _gradients_by_channel(grid, matrices, decayed.decays, *inputs, *shape, **options)
-        else:
-            tuned.gradients(grid, *inputs, normalize)
-            normalize = 0
+        _gradients_by_channel(grid, matrices, decayed.decays, *inputs, key_dim, value_dim, blocks.width, **options)
+    else:
+        tuned.gradients(grid, q, k, d_out, *common, *handed, *_strides(q, k, d_out), *sizes, normalize)
+        normalize = 0
 
     if normalize or heads != v_heads:
         width = triton.next_power_of_2(key_dim)
@@ -104,15 +103,3 @@ def backward(call: Call, grads: Grads, tuned: Tuned | None = None, rewinding: bo
 
 def _strides(*rows: torch.Tensor) -> list[int]:
     return [stride for x in rows for stride in forward.row_strides(x)]
-
-
-def _widened(call: Call) -> Call:
-    """Intermediate gradients would leave fp16's range, and bf16 has fewer digits than the inputs."""
-    return dataclasses.replace(call, q=call.q.float(), k=call.k.float(), v=call.v.float(), out=call.out.float())
-
-
-def _in_fp32(call: Call, grads: Grads) -> None:
-    d_q, d_k, d_v = wide = [x.new_empty(x.shape, dtype=torch.float32) for x in grads[:3]]
-    backward(_widened(call), grads._replace(q=d_q, k=d_k, v=d_v))
-    for target, source in zip(grads[:3], wide, strict=True):
-        target.copy_(source)

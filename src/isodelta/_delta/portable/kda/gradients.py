@@ -43,6 +43,12 @@ def _through_states(
 
 
 @triton.jit
+def _to_gates(spans: tl.tensor, d_logs: tl.tensor, d_g: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Strong gates have tiny gradients, for which fp16 lacks the range."""
+    return levels.apply(spans, d_logs.to(tl.float32 if dtype == tl.float16 else dtype), d_g)
+
+
+@triton.jit
 def _add_level(
     totals: tl.tuple,
     q: tl.tensor,
@@ -65,7 +71,7 @@ def _add_level(
     own = levels.parted(i, j, level)
     d_mixed = levels.apply(tl.where(own, by_scores, 0.0), mixed.to(dtype), None)
     d_keys = levels.apply(tl.where(own, by_overlaps, 0.0), keys.to(dtype), None)
-    d_g = levels.apply(spanned, tl.fma(mixed, d_mixed, keys * d_keys).to(dtype), d_g)
+    d_g = _to_gates(spanned, tl.fma(mixed, d_mixed, keys * d_keys), d_g, dtype)
     d_k = tl.fma(d_keys, weight, d_k)
     return tl.where(late, tl.fma(d_mixed, weight, d_q), d_q), tl.where(late, d_k, tl.fma(d_mixed, weight, d_k)), d_g
 
@@ -184,8 +190,8 @@ def gradients(
         zs = levels.load_rows(d_k, key_step, tokens, key, K) * decay
         ys = levels.load_rows(d_q, key_step, tokens, key, K) * levels.weights(j > i, logs)
         d_gates = tl.broadcast_to(tl.load(decays + key, key < K, 0.0)[None, :], [TILE, levels.WIDTH])
-        d_gates = product((i <= j).to(dtype), tl.fma(os, queries, zs * keys).to(dtype), d_gates)
-        d_gates = product((i > j).to(dtype), (ys * keys).to(dtype), d_gates)
+        d_gates = _to_gates((i <= j).to(tl.float32), tl.fma(os, queries, zs * keys), d_gates, dtype)
+        d_gates = _to_gates((i > j).to(tl.float32), ys * keys, d_gates, dtype)
         totals = (tl.fma(own, keys, os), tl.fma(own, queries, zs + ys), d_gates)
         far, near = (far_scores, far_overlaps), (near_scores, near_overlaps)
         if dtype == tl.float32:  # in a loop, since each level's matrices would not all fit in shared memory

@@ -115,7 +115,7 @@ def prepare(
     k_unit, k_kept = shared.lengths(_squares(k, k_token, tokens, K), normalize)
     q_power, k_power = shared.power_of_two(q_unit), shared.power_of_two(k_unit)
     q_rest, k_rest, output_scale = q_unit / q_power, k_unit / k_power, scale * q_kept
-    query_scale = q_rest if dtype == tl.float16 else q_rest * output_scale
+    query_scale = q_rest if dtype == tl.float16 and extras is None else q_rest * output_scale
 
     # The levels.
     far = tl.zeros([TILE, TILE], tl.float32)
@@ -153,7 +153,7 @@ def prepare(
 
     place += head * (window_size + TILE)
     own, matrices = (place + token) * tiles.SCALES, matrices + place * tiles.TRIANGLE
-    if dtype == tl.float16:  # which has too little range for this scale
+    if dtype == tl.float16 and extras is None:  # which has too little range for this scale
         tiles.store_pair(scales + own + tiles.OTHER_SCALES, output_scale, strength, live)
     else:
         readout *= output_scale[:, None]

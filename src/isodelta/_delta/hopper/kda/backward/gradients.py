@@ -3,11 +3,11 @@
 Two blocks fit on an SM, and one computes while the other waits for memory.
 """
 
+import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from isodelta._delta import call
-from isodelta._delta.gates import log_decay
 from isodelta._delta.hopper import mma, ptx
 from isodelta._delta.hopper.fragments import (
     BLOCK,
@@ -28,8 +28,7 @@ from isodelta._delta.hopper.fragments import (
     times_transposed,
     widen,
 )
-from isodelta._delta.hopper.kda.backward import decays
-from isodelta._delta.hopper.kda.backward.decays import BF16
+from isodelta._delta.hopper.kda.backward import decays, logs
 from isodelta._delta.hopper.kda.backward.memory import (
     CHUNKS,
     await_all_but,
@@ -41,8 +40,6 @@ from isodelta._delta.hopper.kda.backward.memory import (
 )
 from isodelta._delta.hopper.ptx import shared
 from isodelta._delta.portable import plan, tiles
-from isodelta._delta.portable.kda.levels import GAIN
-from isodelta._delta.rounding import LOG2E
 
 EPSILON = gl.constexpr(call.EPSILON)
 
@@ -70,35 +67,17 @@ def _fetch_keys(q: gl.tensor, q_stride: gl.tensor, k: gl.tensor, k_stride: gl.te
 
 
 @gluon.jit
-def _prefetch_gates(g: gl.tensor, stride: gl.tensor, tokens: gl.tensor) -> None:
-    row = gl.minimum(ptx.thread_here() >> 1, tokens - 1)
-    ptx.prefetch(g + (8 * row * stride + 32 * (ptx.lane() & 1)), 1)
-
-
-@gluon.jit
-def _by_blocks(g: gl.tensor) -> gl.tuple:
-    """Each block's operand for the weights, and its whole decay."""
-    logs = cut(g * (LOG2E * GAIN))
-    gates: gl.tuple = ()
-    wholes: gl.tuple = ()
-    for b in gl.static_range(4):
-        gates += (narrow(logs[b], gl.float16),)
-        wholes += (gl.exp2(gl.sum(logs[b], 1) * (1 / GAIN)),)
-    return gates, wholes
-
-
-@gluon.jit
 def _times_rows(a: gl.tensor, offset: gl.constexpr) -> gl.tensor:
     return mma.with_rows(a, mma.locate(shared(offset)))
 
 
 @gluon.jit
-def _store_triangles(q_factor: gl.tensor, pull: gl.tensor) -> gl.tensor:
+def _store_triangles(q_factor: gl.tensor, pull: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
     """Returns the row sums of Z * Y. No reader looks above the diagonal."""
-    oy, zy = _times_rows(load_rows(shared(D_OUT), BF16), Y), _times_rows(load_rows(shared(Z), BF16), Y)
+    oy, zy = _times_rows(load_rows(shared(D_OUT), dtype), Y), _times_rows(load_rows(shared(Z), dtype), Y)
     oy, zy = mma.finish(oy, 0), mma.finish(zy, 0)
     push = load_vector(shared(PUSHES), 64)
-    by_scores, by_overlaps = narrow(oy * q_factor[:, None] * push, BF16), narrow(zy * pull[:, None] * push, BF16)
+    by_scores, by_overlaps = narrow(oy * q_factor[:, None] * push, dtype), narrow(zy * pull[:, None] * push, dtype)
     for j in gl.static_range(4):
         store_block(strip_at(shared(BY_SCORES), own_block(), j, ptx.lane()), cut(by_scores)[j], False)
         store_block(strip_at(shared(BY_OVERLAPS), own_block(), j, ptx.lane()), cut(by_overlaps)[j], False)
@@ -107,19 +86,19 @@ def _store_triangles(q_factor: gl.tensor, pull: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _through_states() -> gl.tuple:
+def _through_states(dtype: gl.constexpr) -> gl.tuple:
     """The transposes of dO S, Z S and Y dS, in strips and with their tokens' factors, and the sums of S * dS."""
-    state = glue((load_transposed(shared(STATE), BF16), load_transposed(shared(STATE + MATRIX), BF16)))
+    state = glue((load_transposed(shared(STATE), dtype), load_transposed(shared(STATE + MATRIX), dtype)))
     os, zs = _times_rows(state, D_OUT), _times_rows(state, Z)
-    d_state = glue((load_transposed(shared(D_STATE), BF16), load_transposed(shared(D_STATE + MATRIX), BF16)))
+    d_state = glue((load_transposed(shared(D_STATE), dtype), load_transposed(shared(D_STATE + MATRIX), dtype)))
     ys = _times_rows(d_state, Y)
     os, zs, ys = mma.finish(os, 0), mma.finish(zs, 0), mma.finish(ys, 0)
     both = gl.zeros([64, 16], gl.float32, BLOCK)
     for j in gl.static_range(8):
         both = times_transposed(cut(state)[j], cut(d_state)[j], both)
     os *= load_vector(shared(Q_FACTORS), 64)
-    zs = narrow(zs * load_vector(shared(PULLS), 64), BF16)  # in fp32 these would spill
-    return cut(os), cut(zs), cut(narrow(ys * load_vector(shared(PUSHES), 64), BF16)), diagonal(both)
+    zs = narrow(zs * load_vector(shared(PULLS), 64), dtype)  # in fp32 these would spill
+    return cut(os), cut(zs), cut(narrow(ys * load_vector(shared(PUSHES), 64), dtype)), diagonal(both)
 
 
 @gluon.jit
@@ -137,19 +116,20 @@ def _finish(
     rows: gl.constexpr, offset: gl.constexpr, d_x: gl.tensor, stride: gl.tensor, tokens: gl.tensor, normalize: gl.tensor
 ) -> None:
     """Stores the second half of a gradient. With `normalize`, both halves lose their part along the row."""
+    dtype: gl.constexpr = d_x.dtype.element_ty
     address, pointer, mask = chunks(offset, d_x, stride, tokens)
-    second = load_chunks(address)
+    second = load_chunks(address, dtype)
     if normalize != 0:
         address += rows - offset
-        a, b = widen(load_chunks(address)), widen(load_chunks(address + MATRIX))
-        d_a, d_b = widen(load_chunks(address + 2 * MATRIX)), widen(second)
+        a, b = widen(load_chunks(address, dtype)), widen(load_chunks(address + MATRIX, dtype))
+        d_a, d_b = widen(load_chunks(address + 2 * MATRIX, dtype)), widen(second)
         along = -gl.sum(gl.fma(a, d_a, b * d_b), 1) / (gl.sum(gl.fma(a, a, b * b), 1) + EPSILON)
-        gl.store(pointer, narrow(gl.fma(a, along[:, None], d_a), BF16), mask)
-        second = narrow(gl.fma(b, along[:, None], d_b), BF16)
+        gl.store(pointer, narrow(gl.fma(a, along[:, None], d_a), dtype), mask)
+        second = narrow(gl.fma(b, along[:, None], d_b), dtype)
     gl.store(pointer + 64, second, mask)
 
 
-@gluon.jit(do_not_specialize=range(15, 37))
+@gluon.jit(do_not_specialize=range(15, 29))
 def gradients(
     q: gl.tensor,
     k: gl.tensor,
@@ -165,15 +145,7 @@ def gradients(
     d_k: gl.tensor,
     d_g: gl.tensor,
     d_beta: gl.tensor,
-    g: gl.tensor,
-    dt_bias: gl.tensor | None,
-    a_log: gl.tensor | None,
-    a_log_head: gl.int64,
-    dt_bias_head: gl.int64,
-    lower_bound: float | None,
-    g_row: gl.int64,
-    g_token: gl.int32,
-    g_head: gl.int64,
+    handed: gl.tensor,
     q_row: gl.int64,
     q_token: gl.int32,
     q_head: gl.int64,
@@ -189,14 +161,14 @@ def gradients(
     scratch_rows: gl.int64,
     normalize: gl.int32,
 ) -> None:
-    """Turns `z` into dv. `d_q` and `d_k` have a row for each value head."""
+    """Turns `z` into dv, or in fp16 into dv / beta. `d_q` and `d_k` have a row for each value head."""
+    dtype: gl.constexpr = q.dtype.element_ty
     head = gl.program_id(0) % v_heads
     row, start, tokens = plan.load_tile(tile_table, gl.program_id(0) // v_heads)
     if tokens == 0:
         return
     q = tiles.first_row(q, (q_row, q_token, q_head), row, start, head // group, 128)
     k = tiles.first_row(k, (k_row, k_token, k_head), row, start, head // group, 128)
-    g = tiles.first_row(g, (g_row, g_token, g_head), row, start, head, 128)
     d_out = tiles.first_row(d_out, (out_row, out_token, out_head), row, start, head, 128)
     place, entry = (row * length + start) * v_heads + head, gl.program_id(0).to(gl.int64) * (128 * 128)
     y, z, d_q, d_k, d_g = y + place * 128, z + place * 128, d_q + place * 128, d_k + place * 128, d_g + place * 128
@@ -207,6 +179,7 @@ def gradients(
     strength = gl.load(scales + own + tiles.OTHER_SCALES, token < tokens, 0.0)
     k_kept = gl.load(scales + own + tiles.OTHER_SCALES + 1, token < tokens, 0.0)
     q_factor, k_unit = gl.load(extras + own, token < tokens, 0.0), gl.load(extras + own + 1, token < tokens, 0.0)
+    ptx.pin()  # or these would queue behind the matrices
     for i in gl.static_range(2):
         fetch(D_OUT + i * MATRIX, d_out + 64 * i, out_token, tokens)
         fetch(Y + i * MATRIX, y + 64 * i, dense, tokens)
@@ -214,52 +187,46 @@ def gradients(
     ptx.do("cp.async.commit_group;")
     _fetch_states(kept, d_kept)
     _fetch_keys(q, q_token, k, k_token, tokens)
-    _prefetch_gates(g, g_token, tokens)
+    logs.prefetch(handed)
     push = strength * k_unit
     pull = -push * k_kept
     store_vector(shared(Q_FACTORS), q_factor)
     store_vector(shared(PULLS), pull)
     store_vector(shared(PUSHES), push)
-    ptx.store_shared(shared(STRENGTHS) + 4 * token, strength)
-    if a_log is not None:
-        a_log = gl.load(a_log + head * a_log_head)
+    ptx.store_shared(shared(STRENGTHS) + 4 * token, k_kept if dtype == gl.float16 else strength)
 
     await_all_but(2)
-    gl.store(d_beta + place + token * v_heads, _store_triangles(q_factor, pull) * k_kept, token < tokens)
+    gl.store(d_beta + place + token * v_heads, _store_triangles(q_factor, pull, dtype) * k_kept, token < tokens)
     strengths = ptx.load_shared(shared(STRENGTHS) + 4 * gl.arange(0, 64, gl.SliceLayout(1, CHUNKS)))[:, None]
     for i in gl.static_range(2):
         address, pointer, mask = chunks(Z + i * MATRIX, z + 64 * i, dense, tokens)
-        gl.store(pointer, narrow(widen(load_chunks(address)) * strengths, BF16), mask)
+        gl.store(pointer, narrow(widen(load_chunks(address, dtype)) * strengths, dtype), mask)
 
     places = decays.Places(shared(Q), shared(K), shared(BY_SCORES), shared(BY_OVERLAPS))
-    for first in range(0, 128, 64):
+    for first in tl.range(0, 128, 64, disable_licm=True):  # what is hoisted spills
         await_all_but(1)
-        os, zs, ys, through = _through_states()
-        pointers, live = turned_rows(g + first, g_token, tokens, 64)
-        raw = gl.load(pointers, live, 0.0, eviction_policy="evict_first")
-        bias = None if dt_bias is None else gl.load(dt_bias + head * dt_bias_head + first + token)[:, None]
+        os, zs, ys, through = _through_states(dtype)
+        gates, wholes = logs.load(handed, first)
         await_all_but(0, False)
         if first == 0:
             _fetch_states(kept + 64, d_kept + 64)
-            _prefetch_gates(g + 64, g_token, tokens)
         elif normalize != 0:
             _fetch_rows(Q_ROWS, q, q_token, d_q, dense, tokens)
             _fetch_rows(K_ROWS, k, k_token, d_k, dense, tokens)
             ptx.do("cp.async.commit_group;")
-        gates, wholes = _by_blocks(gl.where(live, log_decay(raw, a_log, bias, lower_bound, False), 0.0))
         totals = decays.across_blocks(places, gates, wholes, os, zs, ys, through)
         lane = ptx.thread_here()
         for b in range(4):
-            d_gates = decays.within_block(places, gates[0], totals[0], b, lane)
+            d_gates = decays.within_block(places, gates[0], totals[0], b, lane, dtype)
             gates, totals = gates[1:] + gates[3:], totals[1:] + totals[3:]
             target, wanted = turned_rows(d_g + first + 128 * b * dense, dense, tokens - 16 * b, 16)
             gl.store(target, d_gates, wanted, eviction_policy="evict_first")
         ptx.sync_warpgroup()
         if first == 0:  # a thread fetches into the chunks that it has just read
             address, pointer, mask = chunks(Q, d_q, dense, tokens)
-            gl.store(pointer, load_chunks(address), mask)
+            gl.store(pointer, load_chunks(address, dtype), mask)
             address, pointer, mask = chunks(K, d_k, dense, tokens)
-            gl.store(pointer, load_chunks(address), mask)
+            gl.store(pointer, load_chunks(address, dtype), mask)
             _fetch_keys(q + 64, q_token, k + 64, k_token, tokens)
 
     await_all_but(0, False)

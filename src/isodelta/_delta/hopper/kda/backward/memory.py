@@ -46,9 +46,9 @@ def await_all_but(groups: gl.constexpr, FOR_WGMMA: gl.constexpr = True) -> None:
 
 
 @gluon.jit
-def load_chunks(address: gl.tensor) -> gl.tensor:
+def load_chunks(address: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
     text: gl.constexpr = "ld.shared.v4.b32 {$0, $1, $2, $3}, [$4];"
-    return gl.inline_asm_elementwise(text, "=r,=r,=r,=r" + ",r" * 8, [address], gl.bfloat16, False, 8)
+    return gl.inline_asm_elementwise(text, "=r,=r,=r,=r" + ",r" * 8, [address], dtype.value, False, 8)
 
 
 @gluon.jit

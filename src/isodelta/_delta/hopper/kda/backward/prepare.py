@@ -24,7 +24,7 @@ from isodelta._delta.hopper.fragments import (
     widen,
 )
 from isodelta._delta.hopper.kda import channels, levels, prepare
-from isodelta._delta.hopper.kda.backward.decays import BF16
+from isodelta._delta.hopper.kda.backward import logs
 from isodelta._delta.hopper.kda.backward.memory import await_all_but, fetch, reserve
 from isodelta._delta.hopper.ptx import shared
 from isodelta._delta.portable import plan, tiles
@@ -86,28 +86,29 @@ def _times_inverse(p: gl.tensor) -> gl.tuple:
 def _store_triangle(matrices: gl.tensor, tokens: gl.tensor, SECOND: gl.constexpr, x: gl.tensor) -> None:
     i, j = indices(64)
     pointers, mask = tiles.triangle(matrices, tokens, i, j, SECOND)
-    ptx.store_pairs(pointers, narrow(x, BF16 if SECOND else gl.float16), mask)
+    ptx.store_pairs(pointers, narrow(x, matrices.dtype.element_ty if SECOND else gl.float16), mask)
 
 
 @gluon.jit
 def _store_writers(writers: gl.tensor, stride: gl.tensor, tokens: gl.tensor, x: gl.tensor) -> None:
     """X^T times the decayed keys. The result passes through the queries' place, to leave in whole rows."""
+    dtype: gl.constexpr = writers.dtype.element_ty
     store_transposed(shared(_KEYS + MATRIX), narrow(x, gl.float16))
     ptx.fence_copy_engine()
     ptx.sync_warpgroup()
     zero = gl.zeros([64, 128], gl.float32, BLOCK)
     solved = mma.with_columns(_load_square(shared(_KEYS + MATRIX)), mma.locate(shared(_WRITES)), zero)
-    strips = cut(narrow(mma.finish(solved, 0), BF16))
+    strips = cut(narrow(mma.finish(solved, 0), dtype))
     for j in gl.static_range(8):
         store_block(strip_at(shared(_QUERIES), own_block(), j, ptx.lane()), strips[j], False)
     ptx.sync_warp()
     for half in gl.static_range(2):
         channels.store_global(
-            writers + 64 * half, stride, tokens, channels.load_narrow(shared(_QUERIES + half * MATRIX), BF16)
+            writers + 64 * half, stride, tokens, channels.load_narrow(shared(_QUERIES + half * MATRIX), dtype)
         )
 
 
-@gluon.jit(do_not_specialize=[*range(11, 31), *range(32, 37)])
+@gluon.jit(do_not_specialize=[*range(12, 32), *range(33, 38)])
 def prepare_back(
     queries: gl.tensor,
     readers: gl.tensor,
@@ -118,6 +119,7 @@ def prepare_back(
     matrices: gl.tensor,
     scales: gl.tensor,
     extras: gl.tensor,
+    handed: gl.tensor,
     tile_table: gl.tensor,
     g: gl.tensor,
     beta: gl.tensor,
@@ -147,7 +149,8 @@ def prepare_back(
     _window_start: gl.int64,
     window_size: gl.int64,
 ) -> None:
-    """The arguments are the portable kernel's, and the window is the whole batch."""
+    """The arguments are the portable kernel's and the place for `logs`, and the window is the whole batch."""
+    dtype: gl.constexpr = q.dtype.element_ty
     head = gl.program_id(0) % v_heads
     row, start, tokens = plan.load_tile(tile_table, gl.program_id(0) // v_heads)
     if tokens == 0:
@@ -163,17 +166,18 @@ def prepare_back(
     fetched = channels.load_global(g, g_stride, tokens)
     token = gl.arange(0, 64, ROWS)
     beta = gl.load(beta + row * beta_row + (start + token) * beta_token + head * beta_head, token < tokens)
-    beta = gl.where(token < tokens, strength(beta, beta_scale), 0.0)
-    ptx.store_shared(shared(_VECTORS + prepare.STRENGTHS) + 4 * token, beta)
     if a_log is not None:
         a_log = gl.load(a_log + head * a_log_head)
+    ptx.pin()  # all loads start before the first is awaited
+    beta = gl.where(token < tokens, strength(beta, beta_scale), 0.0)
+    ptx.store_shared(shared(_VECTORS + prepare.STRENGTHS) + 4 * token, beta)
     first, place = ((row * length + start) * v_heads + head) * 128, head * (window_size + 64) + row * length + start
     await_all_but(0)
 
     places = prepare.Places(
         shared(_KEYS), shared(_QUERIES), shared(_RECORD), shared(_RECORD), shared(_VECTORS), shared(_WRITES)
     )
-    near, rows = prepare.measure(places, scale, BF16, NORMALIZE)
+    near, rows = prepare.measure(places, scale, dtype, NORMALIZE)
     own = (place + token) * tiles.SCALES
     k_length = _store_scales(scales + own, extras + own, beta, token < tokens)
     zero = gl.zeros([64, 16], gl.float32, BLOCK)
@@ -181,18 +185,20 @@ def prepare_back(
     for half in range(2):
         channel = 64 * half + channels.channels()
         bias = None if dt_bias is None else gl.load(dt_bias + head * dt_bias_head + channel)[None, :]
-        logs = gl.where(channels.among_first(tokens), log_decay(widen(fetched), a_log, bias, lower_bound, False), 0.0)
+        gates = log_decay(widen(fetched), a_log, bias, lower_bound, False) * LOG2E
+        if a_log is not None:  # otherwise the rows past the end are zeros already
+            gates = gl.where(channels.among_first(tokens), gates, 0.0)
         ptx.pin()
         fetched = channels.load_global(g + 64, g_stride, gl.where(half == 0, tokens, 0))
         q_at, writes_at = places.queries + half * MATRIX, places.writes + half * MATRIX
-        q_part, k_part = prepare.load_scaled(q_at, places.keys + half * MATRIX, places.vectors, BF16)
+        logs.store(handed, half, gates, writes_at)
+        q_part, k_part = prepare.load_scaled(q_at, places.keys + half * MATRIX, places.vectors, dtype)
         scratch, exchange = (q_at, writes_at, places.record), places.record + MATRIX + half * levels.EXCHANGE_SIZE
-        pairs, spans, decay = levels.add_levels(
-            pairs, q_part, k_part, logs * LOG2E, scratch, exchange, None, None, half, ()
-        )
+        pairs, spans, decay = levels.add_levels(pairs, q_part, k_part, gates, scratch, exchange, None, None, half, ())
+        logs.store_wholes(handed, half, ptx.load_shared(levels.totals_at(exchange, 0)))
         at = first + 64 * half
-        channels.store_global(queries + at, stride, tokens, _scaled(q_part, spans.since, _QUERY_SCALES, BF16))
-        channels.store_global(readers + at, stride, tokens, _scaled(k_part, spans.since, _READER_SCALES, BF16))
+        channels.store_global(queries + at, stride, tokens, _scaled(q_part, spans.since, _QUERY_SCALES, dtype))
+        channels.store_global(readers + at, stride, tokens, _scaled(k_part, spans.since, _READER_SCALES, dtype))
         channels.store(writes_at, _scaled(k_part, spans.until, _WRITE_SCALES, gl.float16))
         gl.store(decays + gl.program_id(0).to(gl.int64) * 128 + channel, decay)
 
