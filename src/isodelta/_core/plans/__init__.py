@@ -52,6 +52,8 @@ def planned(function: F) -> F:
 
 def _look_up(function: Callable[..., Any], arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
     """The key only narrows the search. Each plan decides for itself whether it serves a call."""
+    if arguments and isinstance(arguments[0], Tensor) and not _on_gpu(arguments[0]):  # spares the CPU the walk
+        return function(*arguments, **keywords)
     leaves = replay.leaves((*arguments, *keywords.values()))
     tensors = [x for x in leaves or () if isinstance(x, Tensor)]
     if not (leaves and tensors and _on_gpu(tensors[0])):
