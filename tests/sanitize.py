@@ -2,13 +2,14 @@
 
     python tests/sanitize.py [--tools memcheck racecheck] [--only PROBE...]
 
-It needs a Hopper GPU to reach them all. The status is 1 if a tool finds a fault, or if no probe launches some kernel.
+It needs a Hopper GPU to reach them all. The status is 1 if a tool finds an error, or if no probe launches some kernel.
 """
 
 import argparse
 import importlib
 import os
 import pkgutil
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -87,13 +88,16 @@ def kernels():
 
 def sanitize(tool, name):
     """Whether it was clean, and the kernels that ran."""
-    command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", "--print-limit", "8"]
+    command = ["compute-sanitizer", "--tool", tool, "--print-limit", "8"]
     command += ["--launch-timeout", "600", "--kernel-name-exclude", "kns=_ZN2at"]  # torch's own
     command += [sys.executable, __file__, "--watched", "--tools", tool, "--only", name]
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
-    print(f"{tool} {name}:", f"FAILED\n{done.stdout}{done.stderr}" if done.returncode else "clean", flush=True)
-    return done.returncode == 0, {line.split()[1] for line in done.stdout.splitlines() if line.startswith("launches ")}
+    # racecheck only warns of lanes in one warp, such as those that store one value in one place.
+    clean = done.returncode == 0 and re.search(r"SUMMARY: (.*\()?0 errors", done.stdout) is not None
+    notes = f"\n{done.stdout}{done.stderr}" if not clean or "Warning" in done.stdout else ""
+    print(f"{tool} {name}: {'no error' if clean else 'FAILED'}{notes}", flush=True)
+    return clean, {line.split()[1] for line in done.stdout.splitlines() if line.startswith("launches ")}
 
 
 def main():

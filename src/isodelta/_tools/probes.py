@@ -180,6 +180,7 @@ PROBES: dict[str, Callable[[Draw], Probe]] = {
     # On Hopper the number of streams picks the shape of cluster.
     **{f"gdn_{n}_sequences": partial(_rule, rule=GDN, lengths=[150] * n) for n in (14, 30, 66)},
     "gdn_split": partial(_rule, rule=GDN, split_time=64),
+    "gdn_split_long": partial(_rule, rule=GDN, lengths=[4300], split_time=2112),
     "gdn_split_32x48": partial(_rule, rule=GDN, sizes=(32, 48), split_time=64),
     "gdn_cache": partial(_cache, rule=GDN),
     "gdn_cache_32x48": partial(_cache, rule=GDN, sizes=(32, 48)),
