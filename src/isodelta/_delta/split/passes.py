@@ -50,7 +50,7 @@ def forward(call: Call, setting: int, path: Routines) -> None:
 
 def backward(call: Call, grads: Grads, setting: int, path: Routines) -> None:
     """Only two of a backward's parts are serial, and they run side by side. So it takes more segments to pay."""
-    rule = segments.rule_for(setting, call, fewest=32)
+    rule = segments.rule_for(setting, call, fewest=16 if path.maps else 32, per_head=4096)
     if rule is None:
         return path.backward(call, grads)
     table, longest = segments.cut(replace(call, final=None), rule), rule.longest(call.q.shape[1])
@@ -61,9 +61,10 @@ def backward(call: Call, grads: Grads, setting: int, path: Routines) -> None:
     if call.final is not None:
         d_exits[table.chains[:, 0] + table.chains[:, 1]] = call.final.float()
     call = replace(call, initial=table.entries, final=d_exits)
-    path.rewind(call, d_entries)
+    inner = table.map_slots[:-1] >= 0
+    path.rewind(replace(call, cu_seqlens=_around(table.offsets, inner)), d_entries)
     path.retreat(maps, table.chains, d_entries)
-    torch.where((table.map_slots[:-1] >= 0).view(-1, 1, 1, 1), d_entries[1:], d_exits[:-1], out=d_exits[:-1])
+    torch.where(inner.view(-1, 1, 1, 1), d_entries[1:], d_exits[:-1], out=d_exits[:-1])
     del maps
 
     path.backward(call, Grads._make((*map(_flat, grads[:5]), None if grads.initial is None else d_entries)))
@@ -102,6 +103,12 @@ def _maps_by_forward(call: Call, slots: Tensor, maps: Tensor, path: Routines) ->
         path.forward(replace(call, v=v, out=v.new_empty(v.shape), initial=initial, final=final))
     if mixed:
         gpu.mix(maps, undo=True)
+
+
+def _around(offsets: Tensor, inner: Tensor) -> Tensor:
+    """Empties the segments before the first that follows an inner one, and after the last. They owe no gradient."""
+    first, last = torch.where(inner, offsets[1:-1], 2**31 - 1).min(), torch.where(inner, offsets[2:], 0).max()
+    return offsets.clamp(first, last)
 
 
 def _flat(x: Tensor) -> Tensor:

@@ -38,35 +38,48 @@ def load_tile(at: gl.tensor, tensor_map: gl.tensor, tile: Tile, head: gl.tensor,
 
 
 @gluon.jit
-def _look_up(spans: Spans, item: gl.tensor, bundle: gl.tensor) -> gl.tuple:
-    """An item is a record's number and a bundle. This gives its first head, its first token, its rows, and a bit for
-    each head in which it counts."""
-    record, head = item * bundle // spans.v_heads, item * bundle % spans.v_heads
-    number, count = 0, spans.maps
-    while count > 1:
-        number += gl.where(span(spans, number + (count >> 1))[2] <= record, count >> 1, 0)
-        count -= count >> 1
-    start, length, first = span(spans, number)
-    left, wanted = length - 64 * (record - first), 0
+def _measure(spans: Spans) -> gl.tuple:
+    """The maps that are not spare, and the tiles of the longest."""
+    maps, longest = 0, 0
+    for base in range(0, spans.maps, 32):
+        number = gl.minimum(base + ptx.lane(), spans.maps - 1)
+        length = span(spans, number)[1]
+        maps, longest = gl.where(length > 0, number + 1, maps), gl.maximum(longest, length)
+    return ptx.across_lanes("max", maps), (ptx.across_lanes("max", longest) + 63) >> 6
+
+
+@gluon.jit
+def _look_up(spans: Spans, item: gl.tensor, maps: gl.tensor, longest: gl.tensor, bundle: gl.tensor) -> gl.tuple:
+    """An item's first record, head and token, its rows, and a bit for each head in which it counts.
+
+    Items go by their distance from their segment's end. So neighbours cost alike and spread evenly over the blocks,
+    and those that `compose` needs first are the last to enter L2.
+    """
+    streams = maps * spans.v_heads
+    distance, stream = longest - 1 - (item * bundle // streams).to(gl.int32), (item * bundle % streams).to(gl.int32)
+    number, head, wanted = stream // spans.v_heads, stream % spans.v_heads, 0
     for i in gl.static_range(4):
-        wanted |= (left <= 64 * reach(spans, number, head + gl.minimum(i, bundle - 1))).to(gl.int32) << i
-    return head, start + 64 * (record - first), gl.minimum(left, 64), wanted & (1 << bundle) - 1
+        counts = (i < bundle) & (distance >= 0) & (distance < reach(spans, number, head + gl.minimum(i, bundle - 1)))
+        wanted |= counts.to(gl.int32) << i
+    start, length, first = span(spans, number)
+    tile = ((length - 1) >> 6) - distance
+    return (first + tile) * spans.v_heads + head, head, start + 64 * tile, gl.minimum(length - 64 * tile, 64), wanted
 
 
 @gluon.jit
 def _request(looked_up: gl.tuple, lane: gl.tensor, turn: gl.tensor, gates: Gates, group: gl.tensor) -> gl.tuple:
     """Starts to load the keys of a lane's item, and in each warp the gates of one head. Lane 32 has none."""
     fields: gl.tuple = ()
-    for i in gl.static_range(4):
+    for i in gl.static_range(5):
         fields += (ptx.across_lanes("max", gl.where(ptx.lane() == lane, looked_up[i], 0)),)
-    head, start, rows, wanted = fields
+    record, head, start, rows, wanted = fields
     warp, barrier = ptx.warp(), ptx.shared(_BARRIER) + 8 * (turn & 1)
     if (warp == 3) & (wanted != 0):
         ptx.expect(barrier, 2 * MATRIX)
         keys, tile = copies.tensor_map(0, "gated_delta_records"), Tile(0, head, start, rows, False)
         load_tile(ptx.shared(_KEYS) + 2 * MATRIX * (turn & 1), keys, tile, head // group, barrier)
     own = Tile(0, head + warp, start, rows * (wanted >> warp & 1), False)
-    return own.head, wanted, load_gates(gates, own)
+    return record, own.head, wanted, load_gates(gates, own)
 
 
 @gluon.jit
@@ -153,24 +166,24 @@ def gated_delta_records(
     ptx.fence_copy_engine()
     ptx.sync_warpgroup()
     follow()
-    _, length, first = span(spans, spans.maps - 1)
-    items = ptx.uniform((first + ((length + 63) >> 6)) * (spans.v_heads // bundle))
+    maps, longest = _measure(spans)
+    items = longest.to(gl.int64) * maps * (spans.v_heads // bundle)
     if gl.program_id(0) == workers:
-        items = 0
+        items *= 0
         if warp == 0:
             jobs.write(job_list, spans, gl.num_programs(0) // RESIDENT)
 
     turn = 0
-    for base in range(gl.program_id(0), items, 32 * workers):  # each lane looks up an item
-        looked_up = _look_up(spans, gl.minimum(base + lane * workers, items - 1), bundle)
-        pending = gl.where((looked_up[3] != 0) & (base + lane * workers < items), lane, 32)
+    for base in range(gl.program_id(0), items, 32 * workers):
+        looked_up = _look_up(spans, base + lane * workers, maps, longest, bundle)
+        pending = gl.where(looked_up[4] != 0, lane, 32)
         current = ptx.across_lanes("min", pending)
-        head, wanted, loaded = _request(looked_up, current, turn, gates, group)
+        record, head, wanted, loaded = _request(looked_up, current, turn, gates, group)
         while current < 32:
             if wanted >> warp & 1 != 0:
                 prepare.store_gates(ptx.shared(_GATES) + 512 * warp, *apply_gates(gates, loaded, head))
-            record, heads = records.to(gl.int64) + (base + current * workers).to(gl.int64) * bundle * SIZE, wanted
+            at, heads = records.to(gl.int64) + record.to(gl.int64) * SIZE, wanted
             current = ptx.across_lanes("min", gl.where(pending > current, pending, 32))
-            head, wanted, loaded = _request(looked_up, current, turn + 1, gates, group)
-            _solve(record, heads, turn, records.dtype.element_ty, NORMALIZE)
+            record, head, wanted, loaded = _request(looked_up, current, turn + 1, gates, group)
+            _solve(at, heads, turn, records.dtype.element_ty, NORMALIZE)
             turn += 1
