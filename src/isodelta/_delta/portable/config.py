@@ -67,9 +67,14 @@ def chain(gpu: Gpu, dtype: torch.dtype, key_dim: int, value_dim: int, per_channe
 
 
 def gradients(gpu: Gpu, dtype: torch.dtype, key_dim: int, value_dim: int, per_channel: bool) -> Blocks:
-    """Key channels come in blocks of the same width. Where one block is all, two small ones on an SM are faster."""
+    """Where one block is all, two small ones on an SM are faster."""
     if dtype == torch.float32:
         return Blocks(32, 4, 1)
     if per_channel or gpu.generation is None or max(key_dim, value_dim) <= 64:
         return Blocks(64, 4, 2 if gpu.generation == 9 else 1)
     return Blocks(64, 8, 3 if gpu.generation == 9 else 1)
+
+
+def key_width(gpu: Gpu, blocks: Blocks, key_dim: int) -> int:
+    """The key channels that GDN's gradients take at a time. Two warpgroups get a part each, if that wastes none."""
+    return 128 if gpu.generation == 9 and blocks.warps == 8 and triton.cdiv(key_dim, 64) % 2 == 0 else blocks.width

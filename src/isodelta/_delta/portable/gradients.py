@@ -1,6 +1,6 @@
 """The gradients of one tile and value head, from what `sweeps` left. The formulas are those of `cpu_backward`.
 
-The lengths of q and k count as constants here; `finish` accounts for them. Both orientations of a matrix are
+The lengths of q and k count as constants until the end, or until `finish`. Both orientations of a matrix are
 multiplied out: on Hopper, Triton 3.4 to 3.7 can miscompile a product whose operand is another's transposed result.
 """
 
@@ -38,14 +38,37 @@ def pairings(
 
 
 @triton.jit
-def _inner(a: tl.tensor, b: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
-    total = tl.zeros([4096], tl.float32)
-    for first in range(0, SIZE, 4096):
-        at = first + tl.arange(0, 4096)
-        total = tl.fma(
-            tl.load(a + at, at < SIZE, 0.0).to(tl.float32), tl.load(b + at, at < SIZE, 0.0).to(tl.float32), total
-        )
-    return tl.sum(total, 0)
+def _through_states(
+    d_out: tl.tensor,
+    out_stride: int,
+    u: tl.tensor,
+    z: tl.tensor,
+    stride: int,
+    states: tl.tuple,
+    tokens: tl.tensor,
+    key: tl.tensor,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """dO S, Z S, U dS, and the terms of the sum of S * dS, for some key channels."""
+    os, through = tl.zeros([TILE, key.shape[0]], tl.float32), tl.zeros([BLOCK], tl.float32)
+    zs, us = os, os
+    for first in range(0, V, BLOCK):
+        value = first + tl.arange(0, BLOCK)
+        at, inside = value[:, None] * K + key[None, :], (value[:, None] < V) & (key[None, :] < K)
+        state, d_state = tl.load(states[0] + at, inside, 0.0), tl.load(states[1] + at, inside, 0.0)
+        os = product(tiles.load_rows(d_out, out_stride, tokens, value, V), state, os)
+        zs = product(tiles.load_rows(z, stride, tokens, value, V), state, zs)
+        us = product(tiles.load_rows(u, stride, tokens, value, V), d_state, us)
+        through += tl.sum(state.to(tl.float32) * d_state.to(tl.float32), 1)
+    return os, zs, us, through
+
+
+@triton.jit
+def _across(d_x: tl.tensor, x: tl.tensor, unit: tl.tensor) -> tl.tensor:
+    """What the normalisation of whole rows leaves of their gradient."""
+    return tl.fma(x.to(tl.float32), (tl.sum(d_x * x, 1) * -unit * unit)[:, None], d_x)
 
 
 @triton.jit(do_not_specialize=range(15, 31))
@@ -84,8 +107,11 @@ def gradients(
     K: tl.constexpr,
     V: tl.constexpr,
     BLOCK: tl.constexpr,
+    KEYS: tl.constexpr,
+    FINISH: tl.constexpr,
 ) -> None:
-    """Turns `z` into dv. `d_q` and `d_k` have a row for each value head."""
+    """Turns `z` into dv. `d_q` and `d_k` have a row for each value head, which with FINISH is their result."""
+    IN_TURNS: tl.constexpr = K <= BLOCK and V <= BLOCK  # four warps lack the registers for all products at once
     head = tl.program_id(0) % v_heads
     row, start, tokens = plan.load_tile(tile_table, tl.program_id(0) // v_heads)
     if tokens == 0:
@@ -105,19 +131,26 @@ def gradients(
     strength, write_scale = tiles.load_pair(scales + tiles.OTHER_SCALES, tokens)
     total, total_low = tiles.load_pair(extras, tokens)
     k_unit, k_kept = tiles.load_pair(extras + 2, tokens)
-    q_factor, k_factor = tiles.load_pair(extras + 4, tokens)
+    q_factor, q_unit = tiles.load_pair(extras + 4, tokens)
+    k_factor = k_unit * k_kept
 
     # Between the tile's own tokens.
     ou, zu, uo, uz = pairings(d_out, out_token, u, z, value_step, tokens, V, BLOCK)
     pull = -strength * k_factor
     mirrored = prepare.decay_between(-total, -total_low, uo, (j >= i) & (j < tokens), dtype) * k_unit[:, None]
     by_queries = (uo * mirrored * q_factor[None, :]).to(dtype)
-    uz *= mirrored * pull[None, :]
+    uz = (uz * (mirrored * pull[None, :])).to(dtype)
+    if IN_TURNS:
+        by_queries, uz = tiles.settled(by_queries), tiles.settled(uz)
+        tl.debug_barrier()
+        ou, zu, _, _ = pairings(d_out, out_token, u, z, value_step, tokens, V, BLOCK)
     weight = prepare.decay_between(total, total_low, ou, (i >= j) & (i < tokens), dtype) * k_unit[None, :]
     ou *= weight * q_factor[:, None]
     zu = tl.where(i > j, zu * weight, 0.0)
-    by_keys = tl.where(i < j, uz, zu * pull[:, None]).to(dtype)
-    qk, kk, _, _ = prepare.grams(q, k, q_token, k_token, tokens, K)
+    by_keys = tl.where(i < j, uz, (zu * pull[:, None]).to(dtype))
+    if IN_TURNS:
+        by_keys = tiles.settled(by_keys)
+    qk, kk, _, _ = pairings(q, q_token, k, k, k_token, tokens, K, BLOCK)
     zu *= kk
     d_strength = -k_factor * tl.sum(zu, 1)
     # Gate t scales whatever passes from before t to t or later. Summing just those terms, rather than taking a
@@ -128,31 +161,28 @@ def gradients(
 
     # Through the states.
     q_reads, k_reads, writes = tl.zeros([TILE], tl.float32), tl.zeros([TILE], tl.float32), tl.zeros([TILE], tl.float32)
-    for first_key in range(0, K, BLOCK):
-        key = first_key + tl.arange(0, BLOCK)
-        os, zs = tl.zeros([TILE, BLOCK], tl.float32), tl.zeros([TILE, BLOCK], tl.float32)
-        us = os
-        for first in range(0, V, BLOCK):
-            value = first + tl.arange(0, BLOCK)
-            at, inside = value[:, None] * K + key[None, :], (value[:, None] < V) & (key[None, :] < K)
-            state, d_state = tl.load(kept + entry + at, inside, 0.0), tl.load(d_kept + entry + at, inside, 0.0)
-            os = product(tiles.load_rows(d_out, out_token, tokens, value, V), state, os)
-            zs = product(tiles.load_rows(z, value_step, tokens, value, V), state, zs)
-            us = product(tiles.load_rows(u, value_step, tokens, value, V), d_state, us)
+    through, states = tl.zeros([BLOCK], tl.float32), (kept + entry, d_kept + entry)
+    for first_key in range(0, K, KEYS):
+        key = first_key + tl.arange(0, KEYS)
+        os, zs, us, terms = _through_states(d_out, out_token, u, z, value_step, states, tokens, key, K, V, BLOCK)
         queries, keys = tiles.load_rows(q, q_token, tokens, key, K), tiles.load_rows(k, k_token, tokens, key, K)
         q_reads += tl.sum(os * queries, 1)
+        d_x = product(ou, keys, os * query_scale[:, None])
+        tiles.store_rows(d_q + place * K, key_step, tokens, key, _across(d_x, queries, q_unit) if FINISH else d_x, K)
+        if IN_TURNS:
+            _, zs, us, terms = _through_states(d_out, out_token, u, z, value_step, states, tokens, key, K, V, BLOCK)
+        through += terms
         k_reads += tl.sum(zs * keys, 1)
         writes += tl.sum(us * keys, 1)
-        tiles.store_rows(d_q + place * K, key_step, tokens, key, product(ou, keys, os * query_scale[:, None]), K)
-        d_keys = tl.fma(zs, (strength * key_scale)[:, None], us * write_scale[:, None])
-        d_keys = product(by_keys, keys, product(by_queries, queries, d_keys))
-        tiles.store_rows(d_k + place * K, key_step, tokens, key, d_keys, K)
+        d_x = tl.fma(zs, (strength * key_scale)[:, None], us * write_scale[:, None])
+        d_x = product(by_keys, keys, product(by_queries, queries, d_x))
+        tiles.store_rows(d_k + place * K, key_step, tokens, key, _across(d_x, keys, k_unit) if FINISH else d_x, K)
 
     k_reads *= key_scale
     from_state, to_state = q_reads * query_scale + k_reads * strength, writes * write_scale
     d_decay += tl.sum(tl.where(i >= j, from_state[:, None], to_state[:, None]), 0)
-    through = _inner(kept + entry, d_kept + entry, K * V)
-    tl.store(d_g + place + token * v_heads, d_decay + through * tiles.load_decay(scales, tokens), token < tokens)
+    d_decay += tl.sum(through, 0) * tiles.load_decay(scales, tokens)
+    tl.store(d_g + place + token * v_heads, d_decay, token < tokens)
 
     tl.debug_barrier()  # all have read Z
     for first in range(0, V, BLOCK):

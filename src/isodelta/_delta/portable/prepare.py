@@ -202,7 +202,7 @@ def prepare(
         tiles.store_pair(scales + own + tiles.OTHER_SCALES, strength, write_scale, live)
         tiles.store_pair(extras + own, total, total_low, live)
         tiles.store_pair(extras + own + 2, k_unit, k_kept, live)
-        tiles.store_pair(extras + own + 4, output_scale * q_unit, k_unit * k_kept, live)
+        tiles.store_pair(extras + own + 4, output_scale * q_unit, q_unit, live)
 
     matrices += place * tiles.TRIANGLE
     tiles.store_triangle(matrices if extras is None else matrices.to(tl.pointer_type(operand)), tokens, 0, update)
