@@ -51,13 +51,14 @@ class Traffic:
         return positions, targets
 
     def mixed(self):
-        """Lengths aim at the ends of tiles."""
+        """Lengths aim at the ends of tiles. Long padding makes the batch look like one of prefills."""
         slots, others = self.some_slots()
         lengths, drafts = [], []
         for slot in slots:
             history = self.histories[slot]
             edge = 64 - history.tokens.shape[1] % 64
             length = self.random.choice([0, 1, 3, max(1, edge - 3), edge, edge + 2, self.random.randint(1, 140)])
+            length += 1300 * (slot < 0 and self.random.random() < 0.7)
             most = min(length, self.max_drafts)
             count = self.random.choice([0, most, self.random.randint(0, most)])
             lengths.append(length)

@@ -8,6 +8,7 @@ import pytest
 import torch
 from cache.streams import Model
 from compare import assert_same_bits
+from delta.cases import offsets_of
 
 triton = pytest.importorskip("triton")
 
@@ -131,6 +132,20 @@ def test_value_heads_share_the_keys_that_overwrite_old_ones(dtype, heads, v_head
     slots, pieces = model.indices(list(range(sequences))), (x.split([50, 60, 1, 200, 70, 19], 1) for x in tokens)
     outputs = [cache.extend(*piece, slots, gates=gates) for piece in zip(*pieces, strict=True)]
     assert_same_bits(torch.cat(outputs, 1), expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("sequences", "rest"), [(1, 30), (2, 700), (5, 130), (24, 300)])
+def test_prefills_continue_inside_a_tile_in_every_shape_of_cluster(sequences, rest):
+    """There is room for the images of 21 such sequences."""
+    model = Model(torch.device("cuda:0"), torch.bfloat16, 128, 128)
+    cache, tokens, gates, expected = served(model, 16, 32, sequences, 64 + 2 * rest)
+    slots, done = model.indices(list(range(sequences))), [0] * sequences
+    for lengths in ([(63 + 29 * n) % 64 for n in range(sequences)], [rest] * sequences, [rest] * sequences):
+        pieces = [slice(start, start + length) for start, length in zip(done, lengths, strict=True)]
+        *inputs, wanted = (torch.cat([x[n, p] for n, p in enumerate(pieces)])[None] for x in (*tokens, expected))
+        offsets, done = model.indices(offsets_of(lengths)), [piece.stop for piece in pieces]
+        assert_same_bits(cache.extend(*inputs, slots, cu_seqlens=offsets, gates=gates), wanted)
 
 
 @pytest.mark.gpu

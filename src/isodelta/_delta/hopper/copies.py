@@ -22,6 +22,7 @@ from isodelta._delta.hopper.buffers import (
 )
 from isodelta._delta.hopper.fragments import MATRIX
 from isodelta._delta.hopper.schedule import Indices, Stretch, Tile, index, offset
+from isodelta._delta.hopper.step import spans
 
 OUT = gl.constexpr(3)  # the tensor maps are the kernel's first arguments, in the order KEYS, QUERIES, VALUES, OUT
 _FORWARD, _ALWAYS = gl.constexpr("gated_delta_forward"), gl.constexpr(True)
@@ -83,6 +84,11 @@ def pointer_to(x: PerToken, batch_row: gl.tensor, token: gl.tensor, head: gl.ten
     return x.pointer + batch_row * x.batch_stride + token * x.token_stride + head * x.head_stride
 
 
+@gluon.constexpr_function
+def _is_opening(tile: gl.tuple_type) -> bool:
+    return "image" in tile.fields
+
+
 @gluon.jit
 def load_wide(
     ring: gl.constexpr,
@@ -106,8 +112,13 @@ def _load_keys(
         buffers.wait(RELEASED, t - buffers.depth(KEYS, BLOCKS), BLOCKS)
     else:  # it sees every other tile, so it comes round its ring, of odd depth, half as often
         buffers.wait(PREPARED, t - 2 * buffers.depth(KEYS, BLOCKS), BLOCKS)
-    ptx.expect(buffers.barrier(KEYED, t, BLOCKS), gl.where(with_q, 4 * MATRIX, 2 * MATRIX))
-    if (BLOCKS == 1) | (not chains(BLOCKS)):
+    keyed = buffers.barrier(KEYED, t, BLOCKS)
+    ptx.expect(keyed, spans.IMAGE - 2 * MATRIX if _is_opening(tile.type) else gl.where(with_q, 4 * MATRIX, 2 * MATRIX))
+    if _is_opening(tile.type):
+        ptx.load_bytes(buffers.at(KEYS, t, BLOCKS), tile.image + spans.KEYS, 2 * MATRIX, keyed)
+        ptx.load_bytes(buffers.at(QUERIES, t, BLOCKS), tile.image + spans.QUERIES, 2 * MATRIX, keyed)
+        ptx.load_bytes(buffers.at(GATES, t, BLOCKS), tile.image + spans.GATES, spans.IMAGE - spans.GATES, keyed)
+    elif (BLOCKS == 1) | (not chains(BLOCKS)):
         if with_q:
             load_wide(QUERIES, t, tile, head, 0, BLOCKS, KERNEL)
         load_wide(KEYS, t, tile, head, 0, BLOCKS, KERNEL)
@@ -143,7 +154,7 @@ def feed_keys(
     with_q: gl.tensor = _ALWAYS,
 ) -> None:
     key_head = tile.head // group
-    if _prepares(t, BLOCKS):
+    if not _is_opening(tile.type) and _prepares(t, BLOCKS):
         even, odd = load_gates(gates, tile, 2 * ptx.lane()), load_gates(gates, tile, 2 * ptx.lane() + 1)
         a_log = None if gates.a_log is None else index(gates.a_log, tile.head)
         dt_bias = None if gates.dt_bias is None else index(gates.dt_bias, tile.head)
@@ -151,7 +162,7 @@ def feed_keys(
         even, odd = apply_gates(gates, even, a_log, dt_bias), apply_gates(gates, odd, a_log, dt_bias)
         prepare.store_gates(buffers.at(GATES, t, BLOCKS), even, odd)
         ptx.arrive(buffers.barrier(KEYED, t, BLOCKS))
-    elif chains(BLOCKS):
+    elif chains(BLOCKS) or (_is_opening(tile.type) and _prepares(t, BLOCKS)):
         _load_keys(t, tile, key_head, BLOCKS, KERNEL, with_q)
         ptx.arrive(buffers.barrier(KEYED, t, BLOCKS))
 
@@ -207,8 +218,11 @@ def feed_values(t: gl.tensor, tile: Tile, BLOCKS: gl.constexpr, source: gl.tenso
     buffers.wait(STORED, t - buffers.depth(VALUES, BLOCKS), BLOCKS)
     ptx.expect(ready, buffers.halves(BLOCKS) * MATRIX)
     for i in gl.static_range(buffers.halves(BLOCKS)):
-        place = coordinates(tile, tile.head, gl.program_id(0) + i)
-        ptx.load_box(at + i * MATRIX, tensor_map(VALUES) if source is None else source, place, ready, 0)
+        if _is_opening(tile.type):
+            ptx.load_bytes(at + i * MATRIX, tile.image + spans.VALUES + MATRIX * (gl.program_id(0) + i), MATRIX, ready)
+        else:
+            place = coordinates(tile, tile.head, gl.program_id(0) + i)
+            ptx.load_box(at + i * MATRIX, tensor_map(VALUES) if source is None else source, place, ready, 0)
 
 
 @gluon.jit
@@ -220,6 +234,8 @@ def store_output(t: gl.tensor, tile: Tile, BLOCKS: gl.constexpr, target: gl.tens
             ptx.do("st.shared.v4.b32 [$1], {0, 0, 0, 0};", ",r", (ptx.opaque_add(at, 16 * ptx.lane()) + i,))
     ptx.fence_copy_engine()
     ptx.sync_warp()
+    if _is_opening(tile.type):  # the swizzle follows the address, so a box may begin at any row
+        at += 128 * tile.old
     for i in gl.static_range(buffers.halves(BLOCKS)):
         place = coordinates(tile, tile.head, gl.program_id(0) + i)
         ptx.store_box(at + i * MATRIX, tensor_map(OUT) if target is None else target, place)

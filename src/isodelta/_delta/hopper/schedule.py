@@ -15,7 +15,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from isodelta._delta.hopper import ptx
-from isodelta._delta.hopper.step.spans import FIRST, LAST, Spans, field
+from isodelta._delta.hopper.step.spans import FIRST, LAST, OLD, Spans, field, image
 
 PAD = gl.constexpr(4)  # tiles added to each stream's length: its state costs time too, and an empty one needs a place
 
@@ -70,6 +70,18 @@ class Tile(NamedTuple):
     start: Any  # in its row of the batch
     rows: Any
     blank: Any  # its output is zero, whatever its inputs hold
+
+
+class Opening(NamedTuple):
+    """A stream's first tile, if that begins with rows of a cache. Those are not counted in `start` and `rows`."""
+
+    batch_row: Any
+    head: Any
+    start: Any
+    rows: Any
+    blank: Any
+    old: Any  # how many there are
+    image: Any  # of all 64 rows: see `spans`
 
 
 @gluon.jit
@@ -214,7 +226,20 @@ def each_tile(stretch: Stretch, visit: gl.constexpr, arguments: gl.tuple) -> Non
     while cursor[2] > stretch.low:
         piece, cursor = next_piece(stretch, cursor)
         batch_row = piece.sequence if stretch.batch.offsets is None else 0
-        for start in range(piece.start, piece.end, 64):
+        first = piece.start
+        if stretch.batch.spans is not None and stretch.batch.spans.images is not None:
+            spans, row = stretch.batch.spans, piece.sequence + 1
+            old = ~gl.load(field(spans, row, OLD))
+            if (old > 0) & (first == gl.load(field(spans, row, FIRST))) & (first < piece.end):
+                place = (
+                    batch_row,
+                    piece.head,
+                    first + old - batch_row * stretch.batch.tokens,
+                    gl.minimum(piece.end - first, 64) - old,
+                )
+                visit(t, Opening(*place, False, old, image(spans, row, piece.head)), *arguments)
+                t, first = t + 1, first + 64
+        for start in range(first, piece.end, 64):
             rows = gl.minimum(piece.end - start, 64)
             tile = Tile(batch_row, piece.head, start - batch_row * stretch.batch.tokens, rows, piece.status == PADDING)
             visit(t, tile, *arguments)

@@ -23,13 +23,14 @@ _Arguments = collections.namedtuple("_Arguments", gated_delta_step.arg_names)  #
 _TURN = 26  # cycles: see `Lookahead`
 _NEVER = 2**31 - 1
 _GRID_HEIGHT = 65535
+_IMAGES = 32 * 2**20  # bytes at most
 
 
 class _Plan(NamedTuple):
     step: driver.Launch
     forward: driver.Launch | None
-    scratch: int  # 16-bit elements: the forward's own, then the table of spans
-    table_at: int  # in bytes
+    scratch: int  # 16-bit elements: the forward's own, then the images and the table of `spans`
+    offsets: tuple[int, ...]  # of those three, in bytes
 
 
 def extend(request: Extend) -> None:
@@ -41,10 +42,10 @@ def extend(request: Extend) -> None:
     plan = _plan(call.q.get_device(), *description)
     addresses = [0 if x is None else x.data_ptr() for x in tensors]
     if plan.forward is None:
-        plan.step([*addresses, 0, 0])
+        plan.step([*addresses, 0, 0, 0])
     else:
         scratch = call.q.new_empty(plan.scratch)
-        addresses += [scratch.data_ptr(), scratch.data_ptr() + plan.table_at]
+        addresses += [scratch.data_ptr() + offset for offset in plan.offsets]
         plan.step(addresses)
         plan.forward(addresses)
     if call.out is not request.call.out:
@@ -85,11 +86,11 @@ def _plan(device: int, *description: Any) -> _Plan:
     grid = heads, -(-sequences // depth), depth
     launch = driver.Launch(_program(variant_of(step), device), [(grid, step)])
     if step.long.above == _NEVER:
-        return _Plan(launch, None, 0, 0)
+        return _Plan(launch, None, 0, ())
     following, scratch = forward.plan_for(rest, device)
-    return _Plan(
-        launch, following, scratch + 2 * spans.WIDTH.value * max(rest.batch.sequences + 1, spans.FEWEST), 2 * scratch
-    )
+    table_at = 2 * scratch + heads * step.long.room * spans.IMAGE.value
+    size = table_at + 4 * spans.WIDTH.value * max(rest.batch.sequences + 1, spans.FEWEST)
+    return _Plan(launch, following, size // 2, (0, 2 * scratch, table_at))
 
 
 def variant_of(step: Any) -> driver.Variant:
@@ -108,13 +109,18 @@ def arguments(geometry: Geometry, drafts: int, forms: tuple[Any, ...], *options:
     sizes = (getattr(geometry, name) for name in Storage._fields[5:])
     storage = Storage._make((*place, geometry.stamp + plain.NORMALIZE.value, *sizes))
 
-    # A long sequence commits the rest of its open tile. The step kernel takes any length, only more slowly, so the
-    # forward is left out when a sequence could be long only if others were empty.
+    # The step kernel takes any length, only more slowly, so the forward is left out when a sequence could be long only
+    # if others were empty. Among mostly long sequences, it would have to wait for the few of a tile or so.
     batch, above = plain.batch, TILE + geometry.max_drafts
     packed, sequences = batch.offsets is not None, batch.sequences
     if batch.tokens - (sequences - 1) * max(drafts, 1) * packed <= above:
         above = _NEVER
-    long = spans.Spans(Pointer(len(forms) + 1, torch.int32), above)
+    elif packed and batch.tokens >= 4 * TILE * sequences:
+        above = 16 + geometry.max_drafts
+    most = min(sequences, batch.tokens // (above + 1)) if packed else sequences  # long ones
+    images = None if geometry.rule == "kda" else Pointer(len(forms) + 1, torch.int32)
+    room = min(most, _IMAGES // (batch.bundles * spans.IMAGE.value)) if images else 0
+    long = spans.Spans(Pointer(len(forms) + 2, torch.int32), images, room, above)
     asked = requests.Requests._make((slots, each, drafts, positions, targets))
     step = (
         requests.Tokens(q, k, v, out),
@@ -130,6 +136,6 @@ def arguments(geometry: Geometry, drafts: int, forms: tuple[Any, ...], *options:
 
     if packed:
         offsets = Indices(long.table, spans.WIDTH.value)
-        batch = batch._replace(sequences=min(sequences, batch.tokens // (above + 1)), offsets=offsets)
+        batch = batch._replace(sequences=most, offsets=offsets)
     states = plain.states._replace(cache=storage, handover=Pointer(len(forms), torch.float32))
     return _Arguments._make(step), plain._replace(batch=batch._replace(spans=long), states=states)

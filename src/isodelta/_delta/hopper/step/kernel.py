@@ -13,11 +13,11 @@ from isodelta._delta.hopper import copies, inverse, prepare, ptx
 from isodelta._delta.hopper.copies import Gates
 from isodelta._delta.hopper.ptx import shared
 from isodelta._delta.hopper.schedule import Batch, index
-from isodelta._delta.hopper.step import requests, rows, stages, stored
+from isodelta._delta.hopper.step import requests, rows, spans, stages, stored
 from isodelta._delta.hopper.step.kda import notes, places
 from isodelta._delta.hopper.step.kda import prefetch as kda
 from isodelta._delta.hopper.step.prefetch import Lookahead, await_turn, prefetch_rows, prefetch_state, to_l2
-from isodelta._delta.hopper.step.requests import Requests, Tokens
+from isodelta._delta.hopper.step.requests import Job, Requests, Tokens
 from isodelta._delta.hopper.step.spans import Spans
 from isodelta._delta.hopper.step.stages import (
     BLOCKS,
@@ -118,17 +118,14 @@ def find_job(
 
 
 @gluon.jit
-def _replay(
-    base: gl.tensor, tokens: Tokens, gates: Gates, storage: Storage, scale: gl.tensor, NORMALIZE: gl.constexpr
+def _gather(
+    job: Job, base: gl.tensor, folds: gl.tensor, tokens: Tokens, gates: Gates, storage: Storage, WHOLE: gl.constexpr
 ) -> None:
-    """The tile that begins at `base`."""
-    dtype: gl.constexpr = tokens.out.pointer.dtype.element_ty
-    job, tile = recall(), (shared(QUERIES), shared(KEYS), shared(VALUES))
-    strips, folds = stages.extent(job, base)
+    tile = shared(QUERIES), shared(KEYS), shared(VALUES)
     if ptx.warp() == 3:
-        rows.gather_with_gates(tile, shared(GATES), tokens, gates, job, storage, base)
+        rows.gather_with_gates(tile, shared(GATES), tokens, gates, job, storage, base, WHOLE)
     else:
-        rows.gather(tile, tokens, job, storage, base)
+        rows.gather(tile, tokens, job, storage, base, WHOLE)
         rows.await_and_keep(tile, job, storage, base)
         if (base == 0) & (ptx.warp() == 1):  # any sooner, and it would delay the rows, which are needed first
             to_l2(job.state, gl.where(folds, storage.state_bytes, stored.ROUNDED * stored.CHUNK))
@@ -136,8 +133,30 @@ def _replay(
         rows.keep_gathered(tile, job, storage, base)
     ptx.sync_warpgroup()
 
+
+@gluon.jit
+def _leave_image(job: Job, tokens: Tokens, gates: Gates, storage: Storage) -> None:
+    """Of the first tile. Its new rows go to the ring later, if at all."""
+    whole = Job(*job[:14], gl.minimum(job.end, 64), *job[15:19], gl.to_tensor(1))
+    _gather(whole, gl.to_tensor(0), gl.to_tensor(True), tokens, gates, storage, True)
+    if ptx.warp() == 0:
+        text: gl.constexpr = "cp.async.bulk.global.shared::cta.bulk_group [$1], [$2], $3;"
+        ptx.do_once(text, ",l,r,n", (job.image, shared(KEYS), spans.GATES))
+        ptx.do_once(text, ",l,r,n", (job.image + spans.GATES, shared(GATES), spans.IMAGE - spans.GATES))
+        ptx.await_stores()
+
+
+@gluon.jit
+def _replay(
+    base: gl.tensor, tokens: Tokens, gates: Gates, storage: Storage, scale: gl.tensor, NORMALIZE: gl.constexpr
+) -> None:
+    """The tile that begins at `base`."""
+    dtype: gl.constexpr = tokens.out.pointer.dtype.element_ty
+    job = recall()
+    strips, folds = stages.extent(job, base)
+    _gather(job, base, folds, tokens, gates, storage, False)
     scores, row_scales, scales = prepare.score(
-        tile[1], tile[0], shared(GATES), shared(VECTORS), scale, dtype, NORMALIZE
+        shared(KEYS), shared(QUERIES), shared(GATES), shared(VECTORS), scale, dtype, NORMALIZE
     )
     prepare.store_scales(shared(RECORD), scales, dtype)
     job = recall()
@@ -173,4 +192,6 @@ def gated_delta_step(
         # The loop mostly runs once, and whatever is hoisted out of it spills.
         for base in tl.range(0, ptx.uniform(recall().stop), 64, disable_licm=True):
             _replay(base, tokens, gates, storage, scale, NORMALIZE)
+        if recall().image != 0:
+            _leave_image(recall(), tokens, gates, storage)
         rows.keep_rest(tokens, gates, recall(), storage)

@@ -39,8 +39,8 @@ class Job(NamedTuple):
     v: Any
     gates: Any
     state: Any
-    ticket: Any
     snapshot_state: Any
+    image: Any  # where the first tile goes if the forward is to compute it, or 0
     new_q: Any  # addresses of the sequence's first token in the call
     new_k: Any
     new_v: Any
@@ -68,6 +68,7 @@ class Guess(NamedTuple):
 
 
 _NEW, _NUMBERS = gl.constexpr(6), gl.constexpr(12)  # where these kinds of field begin
+_NEVER = gl.constexpr(-64)  # a token before any tile
 JOB_SIZE = 4 * (len(Job._fields) + _NUMBERS.value)
 
 
@@ -208,23 +209,28 @@ def folds_first(
 
 
 @gluon.jit
-def _post_job(at: gl.tensor, own: Home, cursor: gl.tuple, request: gl.tuple, storage: Storage, long: Spans) -> gl.tuple:
+def _post_job(
+    at: gl.tensor, own: Home, cursor: gl.tuple, request: gl.tuple, image: gl.tensor, storage: Storage, long: Spans
+) -> gl.tuple:
     """All but the tokens' addresses. A job with nothing to do ends at 0. Returns whether it is live, and the cursor."""
     slot, count, drafts, position, target = request
     head = gl.program_id(0)
-    post(at, 0, own[:5] + (home(storage, target, head).state,))
     fault, after = cursors.admit(
         cursor, storage.stamp, slot, storage.slot_count, count, drafts, position, target, storage.max_drafts
     )
     live = (count > 0) & (slot >= 0) & (not fault)
+    post(at, 0, own[:4] + (home(storage, target, head).state, gl.where(live, image, 0)))
 
     length, pending, origin, _ = cursor
     start, folded = length + pending - origin, after[2] - origin
     end = gl.where(live, start + count, 0)
-    stop = gl.where(live & (count > long.above), start + 63 & -64, end)
+    # Without an image the forward can take over only at a tile's end, and only if no draft comes before that.
+    hands_over = live & (count > long.above) & ((start == 0) | (count > 64 + storage.max_drafts))
+    stop = gl.where(image != 0, 0, gl.where(hands_over, start + 63 & -64, end))
     snapshot = gl.where(target >= 0, position.to(gl.int32) - origin, 0)
     # The value heads share the keys. If new ones overwrite old ones, the others may still have to read those.
-    crowded, writer = end > storage.rows, gl.where(head == key_head(storage, head) * storage.group, THIS, OTHER)
+    crowded = (end > storage.rows) | (stop < end)
+    writer = gl.where(head == key_head(storage, head) * storage.group, THIS, OTHER)
     writer = gl.where((start > 0) & crowded, LAST, writer)
     post(at, _NUMBERS, (ring_row(origin, storage), start, stop, folded, end, writer, snapshot, crowded.to(gl.int32)))
     return live, after
@@ -246,8 +252,9 @@ def rehearse(
     cursor, live, after = (zero, zero, zero, zero), gl.to_tensor(False), (zero, zero, zero, zero)
     if wanted:
         cursor = load_cursor(own.cursor, exists(storage, slot))
-        live, after = _post_job(at, own, cursor, (slot, count, asked.all_drafts, zero, zero - 1), storage, long)
-    return Guess(slot, own, gl.where(live, count, -1), cursor, after)
+        request = slot, count, asked.all_drafts, zero, zero - 1
+        live, after = _post_job(at, own, cursor, request, zero.to(gl.int64), storage, long)
+    return Guess(slot, own, gl.where(live & (count <= long.above), count, -1), cursor, after)
 
 
 @gluon.jit
@@ -258,9 +265,9 @@ def _list_span(job: Job, sequence: gl.tensor, request: gl.tuple, live: gl.tensor
     token = batch_row * batch.tokens + first - job.start
     span: gl.tuple = ()
     span += earlier + count, token + gl.where(live, job.stop, job.start + count)
-    span += gl.where(live & (job.snapshot > job.stop), token + job.snapshot, -1), target
-    span += gl.where(live & (job.folded > job.stop), token + job.folded, -1), gl.where(live, slot, -1)
-    span += token + job.start + count, -1
+    span += gl.where(live & (job.snapshot > job.stop), token + job.snapshot, _NEVER), target
+    span += gl.where(live & (job.folded > job.stop), token + job.folded, _NEVER), gl.where(live, slot, -1)
+    span += token + job.start + count, ~gl.where(job.image != 0, job.start, 0)
     for i in gl.static_range(spans.WIDTH):
         gl.store(spans.field(long, row + 1, i), span[i])
 
@@ -294,7 +301,11 @@ def admit(
         if slot != guess.slot:
             own = home(storage, slot, head)
             cursor = load_cursor(own.cursor, exists(storage, slot))
-        live, after = _post_job(at, own, cursor, request, storage, long)
+        start, image = cursor[0] + cursor[1] - cursor[2], gl.to_tensor(0).to(gl.int64)
+        if long.images is not None and (count > long.above) & (start > 0) & (start < 64):
+            row = _long_before(long, batch, sequence)[0] + 1
+            image = gl.where(row <= long.room, spans.image(long, row, head), 0)
+        live, after = _post_job(at, own, cursor, request, image, storage, long)
     ptx.sync_warpgroup()
 
     _store_cursor(own.cursor, after, live)

@@ -42,8 +42,9 @@ def in_call(tokens: Tokens, job: Job, name: gl.constexpr, position: gl.tensor) -
 
 
 @gluon.jit
-def gather(at: gl.tuple, tokens: Tokens, job: Job, storage: Storage, base: gl.tensor) -> None:
-    """Start to copy the tile at `base` to the places of Q, K and V, with zeros up to the next multiple of 32 rows.
+def gather(at: gl.tuple, tokens: Tokens, job: Job, storage: Storage, base: gl.tensor, WHOLE: gl.constexpr) -> None:
+    """Start to copy the tile at `base` to the places of Q, K and V, with zeros up to the next multiple of 32 rows,
+    or throughout if WHOLE.
 
     Q gets only the new rows. No other row's result depends on the rest.
     """
@@ -53,7 +54,7 @@ def gather(at: gl.tuple, tokens: Tokens, job: Job, storage: Storage, base: gl.te
         @$7 cp.async.cg.shared.global [$1], [$2], 16, blank; @$7 cp.async.cg.shared.global [$3], [$4], 16, blank; }"""
     old, last = job.start - own, job.stop - own
     for part in gl.static_range(0, 64, 32):
-        if part == 0 or base + part < job.stop:
+        if WHOLE or part == 0 or base + part < job.stop:
             for i in gl.static_range(part, part + 32, 8):
                 source = in_ring(job, storage, own + i)
                 places = at[1] + target + 128 * i, job.k + source, at[2] + target + 128 * i, job.v + source
@@ -110,7 +111,14 @@ def _load_new_gates(gates: Gates, job: Job, position: gl.tensor) -> gl.tuple:
 
 @gluon.jit
 def gather_with_gates(
-    at: gl.tuple, gates_at: gl.tensor, tokens: Tokens, gates: Gates, job: Job, storage: Storage, base: gl.tensor
+    at: gl.tuple,
+    gates_at: gl.tensor,
+    tokens: Tokens,
+    gates: Gates,
+    job: Job,
+    storage: Storage,
+    base: gl.tensor,
+    WHOLE: gl.constexpr,
 ) -> None:
     """One warp's `gather`, which also brings the tile's gates, and adds the new ones to the ring if it has room."""
     text: gl.constexpr = "mov.b32 $0, 0; mov.b32 $1, 0; @$3 ld.global.cg.v2.f32 {$0, $1}, [$2];"
@@ -126,7 +134,7 @@ def gather_with_gates(
     a_log = None if gates.a_log is None else index(gates.a_log, gl.program_id(0))
     dt_bias = None if gates.dt_bias is None else index(gates.dt_bias, gl.program_id(0))
     ptx.pin()  # the gates have further to go, so they start first
-    gather(at, tokens, job, storage, base)
+    gather(at, tokens, job, storage, base, WHOLE)
     ptx.pin()
     both: gl.tuple = ()
     for i in gl.static_range(2):
@@ -146,7 +154,7 @@ def _finishes_last(job: Job, storage: Storage) -> gl.tensor:
     text: gl.constexpr = """{ .reg .pred p; .reg .b32 seen; setp.eq.s32 p, $3, 0; mov.b32 seen, -1;
         @p atom.relaxed.gpu.global.inc.u32 seen, [$1], $2;
         setp.eq.s32 p, seen, $2; bar.red.popc.u32 $0, 0, p; }"""
-    operands = job.ticket, storage.group - 1, ptx.thread_here()
+    operands = job.k + (storage.spare_at - storage.k_at), storage.group - 1, ptx.thread_here()
     return gl.inline_asm_elementwise(text, "=r,l,r,r", operands, gl.int32, False, 1) != 0
 
 

@@ -19,11 +19,12 @@ from isodelta._delta.hopper.fragments import (
     store_block,
 )
 from isodelta._delta.hopper.ptx import shared
-from isodelta._delta.hopper.step import requests, rows, stored
+from isodelta._delta.hopper.step import requests, rows, spans, stored
 from isodelta._delta.hopper.step.requests import Job
 
 # In bytes. BLOCKS is `inverse`'s.
-KEYS, QUERIES, VALUES, BLOCKS, RECORD = (gl.constexpr(i * MATRIX.value) for i in (0, 2, 4, 6, 7))
+KEYS, QUERIES, VALUES = spans.KEYS, spans.QUERIES, spans.VALUES
+BLOCKS, RECORD = (gl.constexpr(i * MATRIX.value) for i in (6, 7))
 GATES = gl.constexpr(RECORD.value + record.SIZE.value)
 JOB = gl.constexpr(GATES.value + 512)
 VECTORS = gl.constexpr(JOB.value + requests.JOB_SIZE)
