@@ -94,9 +94,9 @@ def test_three_blocks_fit_and_products_overlap(dtype, mixed, opcodes_of):
     assert kernel.RESIDENT * (stages.SHARED + 1024) <= 228 * 1024
 
 
-def test_four_blocks_of_kda_fit(opcodes_of):
+def test_three_blocks_of_kda_fit(opcodes_of):
     opcodes = opcodes_of(extend.variant_of(arguments_of(torch.bfloat16, False, "kda")[0]))
-    assert opcodes["HMMA"] > 0 and opcodes["STL"] <= 8 + 24
+    assert opcodes["HMMA"] > 0 and opcodes["STL"] <= 8 + 8
     assert kda.RESIDENT * (kda.SHARED + 1024) <= 228 * 1024
 
 

@@ -40,7 +40,8 @@ from isodelta._delta.rounding import LOG2E, dithered
 WRITES = gl.constexpr(2 * MATRIX)  # bytes after the keys, in the forward's buffers
 
 # Vectors after those of `hopper.prepare`, as byte offsets. The caller stores the strengths, and may leave notes.
-STRENGTHS, NOTES, K_POWERS, Q_POWERS, WRITE_POWERS, K_RESTS, N_COLUMNS, P_ROWS, VECTORS_SIZE = (
+# A step keeps those before the strengths.
+NOTES, K_POWERS, K_RESTS, WRITE_POWERS, STRENGTHS, Q_POWERS, N_COLUMNS, P_ROWS, VECTORS_SIZE = (
     gl.constexpr(prepare.VECTORS_SIZE.value + 256 * i) for i in range(9)
 )
 

@@ -78,12 +78,14 @@ def _plan(device: int, *description: Any) -> _Plan:
     if mean == TILE and step.long.above != _NEVER:  # mostly long sequences, for which the forward should start soon
         first, distance = 0, sequences
     even = tokens // sequences if packed and sequences > 1 and step.long.above != _NEVER else 0
+    scouts = step.gates.channel_stride is not None and sequences > first and not drafting and step.long.above == _NEVER
+    scouted = max(sequences - 32, first - 1, 1) if scouts else _NEVER
     ahead = Lookahead(
-        first, distance, multiprocessors // 2, _TURN, last_few, min(first * heads, multiprocessors), even, mean
+        first, distance, multiprocessors // 2, _TURN, last_few, scouted, min(first * heads, multiprocessors), even, mean
     )
     step = step._replace(ahead=ahead)
-    depth = -(-sequences // _GRID_HEIGHT)
-    grid = heads, -(-sequences // depth), depth
+    depth = -(-(sequences + scouts) // _GRID_HEIGHT)
+    grid = heads, -(-(sequences + scouts) // depth), depth
     launch = driver.Launch(_program(variant_of(step), device), [(grid, step)])
     if step.long.above == _NEVER:
         return _Plan(launch, None, 0, ())

@@ -14,7 +14,7 @@ from isodelta._delta.hopper.copies import Gates
 from isodelta._delta.hopper.ptx import shared
 from isodelta._delta.hopper.schedule import Batch, index
 from isodelta._delta.hopper.step import requests, rows, spans, stages, stored
-from isodelta._delta.hopper.step.kda import notes, places
+from isodelta._delta.hopper.step.kda import places, scout
 from isodelta._delta.hopper.step.kda import prefetch as kda
 from isodelta._delta.hopper.step.prefetch import Lookahead, await_turn, prefetch_rows, prefetch_state, to_l2
 from isodelta._delta.hopper.step.requests import Job, Requests, Tokens
@@ -58,7 +58,7 @@ def _lead(sequence: gl.tensor, batch: Batch, ahead: Lookahead) -> None:
 
 
 @gluon.jit
-def _place() -> gl.tensor:
+def own_place() -> gl.tensor:
     """The grid is the value heads by the sequences, on two axes."""
     return gl.program_id(2) * gl.num_programs(1) + gl.program_id(1)
 
@@ -66,19 +66,27 @@ def _place() -> gl.tensor:
 @gluon.jit
 def _rank() -> gl.tensor:
     """In the order in which blocks start."""
-    return _place() * gl.num_programs(0) + gl.program_id(0)
+    return own_place() * gl.num_programs(0) + gl.program_id(0)
 
 
 @gluon.jit
 def find_job(
-    tokens: Tokens, gates: Gates, batch: Batch, asked: Requests, storage: Storage, ahead: Lookahead, long: Spans
+    place: gl.tensor,
+    watched: gl.tensor | None,
+    tokens: Tokens,
+    gates: Gates,
+    batch: Batch,
+    asked: Requests,
+    storage: Storage,
+    ahead: Lookahead,
+    long: Spans,
 ) -> gl.tensor:
-    """Whether the block has a sequence. If so, its job is posted, and its turn has come."""
+    """Whether the block has a sequence. If so, its job is posted, and its turn has come. For `watched` see `scout`."""
     GDN: gl.constexpr = gates.channel_stride is None
     AT: gl.constexpr = JOB if GDN else places.JOB
     ptx.declare_shared()
     stored.declare_stack()
-    warp, place = ptx.warp(), _place()
+    warp = ptx.warp()
     employed = place < batch.sequences
     if employed:
         if GDN:
@@ -97,7 +105,7 @@ def find_job(
                 _lead(sequence, batch, ahead)
                 requests.post_tokens(shared(AT), sequence, tokens, gates, batch, storage)
             if not GDN and warp == 3:
-                notes.post_count(index(asked.slots, sequence), storage)
+                scout.post_arrival(index(asked.slots, sequence), watched, storage)
             if batch.offsets is not None and (warp == 1) & (place == 0):
                 requests.close_batch(tokens.out, batch, long)
             ptx.sync_warpgroup()
@@ -110,10 +118,14 @@ def find_job(
                 shared(AT), slot, home, ahead.tokens, _rank() < ahead.rehearsing, asked, storage, long
             )
             _follow()
-            requests.admit(shared(AT), sequence, guess, tokens.out, batch, asked, storage, long)
+            requests.admit(
+                shared(AT), sequence, guess, tokens.out, batch, asked, storage, long, None if GDN else scout.taken
+            )
         if (place < ahead.first) & (_rank() > ahead.prompt):
             if requests.recall(shared(AT)).stop > 0:
                 await_turn(_rank() - ahead.prompt, ahead)
+        if not GDN:
+            employed = not scout.taken()
     return employed
 
 
@@ -188,7 +200,7 @@ def gated_delta_step(
     scale: gl.tensor,
     NORMALIZE: gl.constexpr,
 ) -> None:
-    if find_job(tokens, gates, batch, asked, storage, ahead, long):
+    if find_job(own_place(), None, tokens, gates, batch, asked, storage, ahead, long):
         # The loop mostly runs once, and whatever is hoisted out of it spills.
         for base in tl.range(0, ptx.uniform(recall().stop), 64, disable_licm=True):
             _replay(base, tokens, gates, storage, scale, NORMALIZE)

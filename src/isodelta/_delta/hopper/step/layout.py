@@ -12,7 +12,7 @@ from torch import Tensor
 
 CHUNK = 16 * 128  # bytes
 ROUNDED = 16  # chunks
-NOTES = 32 * 1024  # bytes that follow a state of KDA's: see `kda.notes`
+NOTES = 31 * 1024  # bytes that follow a state of KDA's: see `kda.notes`
 
 # A value channel is (half, warp, register, lane), and a key channel is (strip, register, lane, register).
 _CHANNELS, _TO_REGISTERS = (2, 4, 2, 8, 8, 2, 4, 2), (0, 4, 1, 3, 6, 5, 2, 7)

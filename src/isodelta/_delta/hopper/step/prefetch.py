@@ -20,6 +20,7 @@ class Lookahead(NamedTuple):
     prompt: Any  # so many blocks prefetch their state then too, and do not wait their turn
     turn: Any  # cycles, a little less than memory takes to serve a block
     sorted: Any  # from this sequence on, those that may fold go first
+    scouted: Any  # from this sequence on, one that folds may be taken over: see `kda.scout`
     rehearsing: Any  # so many blocks work out their job while the previous kernel ends
     even: Any  # the mean length, if a forward follows that may have several shapes, or else 0
     tokens: Any  # that a sequence is expected to get

@@ -282,10 +282,12 @@ def admit(
     asked: Requests,
     storage: Storage,
     long: Spans,
+    taken_over: gl.constexpr,
 ) -> None:
     """Post the job unless it was guessed, meet the other warps, and move the cursor.
 
-    If only the slot was guessed right, at least the cursor does not have to wait for it.
+    If only the slot was guessed right, at least the cursor does not have to wait for it. The function `taken_over`,
+    if given, says after the meeting whether another block has the job.
     """
     head, own = gl.program_id(0), guess.home
     cursor, slot = load_cursor(own.cursor, exists(storage, guess.slot)), index(asked.slots, sequence)
@@ -308,6 +310,9 @@ def admit(
         live, after = _post_job(at, own, cursor, request, image, storage, long)
     ptx.sync_warpgroup()
 
+    if taken_over is not None:
+        if taken_over():
+            live, count = False, 0
     _store_cursor(own.cursor, after, live)
     if (not live) | (target >= 0) | (count > long.above):
         job = recall(at)

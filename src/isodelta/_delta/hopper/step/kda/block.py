@@ -36,6 +36,7 @@ from isodelta._delta.hopper.step.kda.places import (
     OUT,
     PER_NEAR,
     QUERIES,
+    READERS,
     READOUT,
     SCALES,
     SCORES,
@@ -72,13 +73,12 @@ def _measure(completes: gl.tensor, scale: gl.tensor, dtype: gl.constexpr, NORMAL
 
 
 @gluon.jit
-def _load_partner(index: gl.tensor, storage: Storage) -> gl.tuple:
-    """The right operand of the earlier block that this warp takes, if any."""
-    own, thread = ptx.warp(), ptx.thread_here()
-    source = gl.where(own == index ^ 1, notes.NEXT, notes.FAR + notes.PER_BLOCK * own) + 16 * (thread & 31)
+def _load_partner(index: gl.tensor, own: gl.tensor, storage: Storage) -> gl.tuple:
+    """The right operand of an earlier block."""
+    source = gl.where(own == index ^ 1, notes.NEXT, notes.FAR + notes.PER_BLOCK * own) + 16 * (ptx.thread_here() & 31)
     source, strips = notes.locate(recall(), storage) + source, ()
     for j in gl.static_range(8):
-        strips += (handover.load_fragment(source, 512 * j, own < index, gl.float16),)
+        strips += (handover.load_fragment(source, 512 * j, None, gl.float16),)
     return strips
 
 
@@ -90,6 +90,7 @@ def _weigh_far(sums: gl.tuple, index: gl.tensor, partner: gl.tensor) -> None:
     n_rows = ptx.load_shared(vectors + prepare.N_COLUMNS + vector_offset(token))[:, None]
     columns = load_vector(shared(VECTORS) + prepare.K_RESTS + 64 * partner, 16)
     p = narrow(sums[0] * columns * p_rows, gl.float16)
+    ptx.sync_warp()
     store_block(shared(SCORES) + PER_NEAR * partner + 16 * ptx.lane(), p, False)
     inverse.store_block_at(shared(IMAGE), index, partner, narrow(sums[1] * n_rows * columns, gl.float16), False)
 
@@ -118,15 +119,19 @@ def _solve(index: gl.tensor, dtype: gl.constexpr, NORMALIZE: gl.constexpr) -> No
 
 
 @gluon.jit
-def _read_state(s: gl.tensor, v: gl.tensor, index: gl.tensor) -> gl.tuple:
-    """For one half of V, the block's R and the state's share of O^T."""
-    sq, lanes = gl.zeros([64, 16], gl.float32, BLOCK), operands.right_lanes(shared(0), 512)
-    sk, scales = sq, shared(SCALES) + 64 * index
+def _read_state(s: gl.tuple, v: gl.tuple, index: gl.tensor) -> gl.tuple:
+    """For each half of V, the block's R and the state's share of O^T."""
+    zero, lanes = gl.zeros([64, 16], gl.float32, BLOCK), operands.right_lanes(shared(READERS))
+    sq, sk, scales = (zero, zero), (zero, zero), shared(SCALES) + 64 * index
     for j in gl.static_range(8):
-        q, k = operands.load_readers(lanes, j, s.dtype)
-        sq, sk = times_transposed(cut(s)[j], q, sq), times_transposed(cut(s)[j], k, sk)
-    q_scale = load_vector(scales + (record.Q_SCALE - record.K_SCALE), 16)
-    return chain.residual(sk, load_vector(scales, 16), v, s.dtype), sq * q_scale
+        q = for_right(operands.load(lanes + 256 * j, v[0].dtype))
+        k = for_right(operands.load(lanes + 256 * j + 2 * operands.PIECE, v[0].dtype))
+        low, high = cut(s[0])[j], cut(s[1])[j]
+        sq = times_transposed(low, q, sq[0]), times_transposed(high, q, sq[1])
+        sk = times_transposed(low, k, sk[0]), times_transposed(high, k, sk[1])
+    k_scale, q_scale = load_vector(scales, 16), load_vector(scales + (record.Q_SCALE - record.K_SCALE), 16)
+    r = chain.residual(sk[0], k_scale, v[0], v[0].dtype), chain.residual(sk[1], k_scale, v[1], v[0].dtype)
+    return r, (sq[0] * q_scale, sq[1] * q_scale)
 
 
 @gluon.jit
@@ -145,9 +150,9 @@ def _store_output(out: PerToken, block: Block, o: gl.tuple, r: gl.tuple) -> None
     lanes = shared(READOUT) + 16 * (thread & 7 | thread >> 1 & 8 | thread << 1 & 16)
     for j in gl.static_range(4):
         if True if j == 3 else j < block.index:
-            readout = for_right(operands.load(lanes + 512 * j, r[0][j].dtype, False))
+            readout = for_right(operands.load(lanes + 512 * j, r[0][0].dtype, False))
             o = times_transposed(r[0][j], readout, o[0]), times_transposed(r[1][j], readout, o[1])
-    own = shared(OUT) + 1280 * (thread >> 5)
+    own = shared(OUT) + PER_NEAR * (thread >> 5)
     for half in gl.static_range(2):
         place = own + 80 * (thread & 7 | thread >> 1 & 8) + 2 * (thread & 8) + 32 * half
         store_block(place, narrow(o[half], r[0][0].dtype), True)
@@ -160,13 +165,14 @@ def _store_output(out: PerToken, block: Block, o: gl.tuple, r: gl.tuple) -> None
 
 
 @gluon.jit
-def _ask_for_chain(block: Block, completes: gl.tensor, folds: gl.tensor, storage: Storage) -> None:
-    """Any sooner, and this would delay the rows, which are needed first."""
+def _prefetch_rest(block: Block, completes: gl.tensor, folds: gl.tensor, storage: Storage) -> None:
+    """Of the notes, and what going over earlier blocks will read. The rows are needed first, and have arrived."""
     job = recall()
-    to_l2(job.state, gl.to_tensor(ROUNDED * CHUNK))
+    to_l2(notes.locate(job, storage) + notes.NEXT, notes.PER_BLOCK * (block.index & 1))
+    to_l2(notes.locate(job, storage) + notes.FAR, notes.PER_BLOCK * (block.index & 2))
     to_l2(notes.locate(job, storage) + notes.RESIDUALS, notes.PER_BLOCK * block.index)
     if folds | (completes & (block.index == 1)):
-        prefetch.rings(job, storage, fold.earlier(block, gl.to_tensor(0), storage).row, 16 * block.index, 2)
+        prefetch.rings(job, storage, gather.first_row(block, storage), 16 * block.index, 2)
         to_l2(job.state + ROUNDED * CHUNK, gl.where(folds, storage.state_bytes - notes.SIZE - ROUNDED * CHUNK, 0))
 
 
@@ -180,7 +186,7 @@ def _note(block: Block, r: gl.tuple, storage: Storage) -> None:
             noted + (notes.RESIDUALS + notes.PER_BLOCK * block.index + 2048 * half + 16 * thread), r[half][3]
         )
     if ptx.warp() == 3:
-        notes.keep_solved(noted, block.index)
+        notes.keep_solved(noted, block.index, r[0][0].dtype)
         notes.keep_count(noted, gl.where(block.first < job.folded + 64, block.index + 1, 0))
 
 
@@ -198,8 +204,10 @@ def run(
     turn = ptx.warp() - index & 3  # 0 for the owner
     completes = end <= ptx.uniform(job.stop)
     folds = (index == 3) & (end <= ptx.uniform(gl.maximum(job.stop - 1, job.folded)))
-    gather.start(block, tokens, job, storage, False)
-    notes.gather(notes.locate(job, storage), index)
+    gather.start(block, tokens, job, storage)
+    notes.gather(notes.locate(job, storage), index, dtype)
+    if turn == 1:
+        to_l2(job.state, gl.to_tensor(ROUNDED * CHUNK))
     gather.add_gates(block, turn == 0, gates, job, storage)
     ptx.do("cp.async.wait_all;")
     ptx.sync_warpgroup()
@@ -207,59 +215,59 @@ def run(
     if turn == 0:
         _measure(completes, scale, dtype, NORMALIZE)
     elif turn == 1:
-        _ask_for_chain(block, completes, folds, storage)
+        _prefetch_rest(block, completes, folds, storage)
     elif turn == 2:
         gather.keep(block, recall(), storage, ptx.thread_here() & 31)
-    partner = _load_partner(index, storage)
-    channel = ptx.thread_here()
-    raw = operands.load_channel(QUERIES, channel, dtype), operands.load_channel(KEYS, channel, dtype)
-    logs, v = operands.load_logs(), ()
+    raw_q, raw_k, logs = operands.load_gathered(dtype)
+    v: gl.tuple = ()
     for half in gl.static_range(2):
         v += (operands.load(transposed_at(shared(VALUES + half * MATRIX), 0, own_block()), dtype),)
     ptx.sync_warpgroup()
 
-    q = prepare.near_unit(raw[0], operands.load_powers(prepare.Q_POWERS, index))
-    k = prepare.near_unit(raw[1], operands.load_powers(prepare.K_POWERS, index))
+    q = prepare.near_unit(raw_q, operands.load_powers(prepare.Q_POWERS, index))
+    k = prepare.near_unit(raw_k, operands.load_powers(prepare.K_POWERS, index))
     if completes:
         operands.keep_total(index, logs)
     since, until = operands.make(q, k, logs, index)
     if completes & (index < 3):  # by way of a far level that this block does not have
         target = notes.locate(recall(), storage) + gl.where(index == 1, notes.FAR + notes.PER_BLOCK, notes.NEXT)
         operands.note(target, k, until, operands.far_at(4 + (index & 1)))
-    readers = prepare.decayed(q, since, dtype), prepare.decayed(k, since, dtype)
-    job = recall()
-    drafted = block.first >= job.folded + 64
-    low = stored.load_half(job.state, drafted, 0, dtype)
+    if folds:
+        fold.store_writes(k, until, index, dtype)
+    operands.store(shared(READERS), prepare.decayed(q, since, dtype))
+    operands.store(shared(READERS) + 2 * operands.PIECE, prepare.decayed(k, since, dtype))
     ptx.sync_warpgroup()
 
     warp = ptx.warp()
-    operands.multiply_near(warp)
-    operands.store_readers(readers)
     if warp < index:
+        partner = _load_partner(index, warp, storage)
+        ptx.pin()
+        operands.multiply_near(warp)
         _weigh_far(operands.multiply_far(gl.where(warp == index ^ 1, 4, 5), partner), index, warp)
-    high = stored.load_half(job.state, drafted, 1, dtype)
-    ptx.sync_warpgroup()
-
-    r_low, o_low = _read_state(low, v[0], index)
-    ptx.pin()
+    else:
+        operands.multiply_near(warp)
+    if turn != 0:
+        ptx.do("bar.arrive 1, 128;")
+    job = recall()
+    s = stored.load_rounded(job.state, block.first >= job.folded + 64, dtype)
     earlier = _load_residuals(0, index, storage, dtype), _load_residuals(1, index, storage, dtype)
-    ptx.pin()
-    r_high, o_high = _read_state(high, v[1], index)
-    r = earlier[0] + (r_low,), earlier[1] + (r_high,)
     if turn == 0:
+        ptx.do("bar.sync 1, 128;")
         _solve(index, dtype, NORMALIZE)
+    own, o = _read_state(s, v, index)
+    r = earlier[0] + (own[0],), earlier[1] + (own[1],)
     ptx.sync_warpgroup()
-
-    if folds | (completes & (index == 1)):
-        gather.start(fold.earlier(block, gl.to_tensor(0), storage), tokens, recall(), storage, True)
-    _store_output(tokens.out, block, (o_low, o_high), r)
+    _store_output(tokens.out, block, o, r)
     if completes:
+        if folds | (index == 1):
+            ptx.sync_warpgroup()
+            gather.again(block, tokens, recall(), storage)
         if index < 3:
             _note(block, r, storage)
             if index == 1:
                 fold.note_first(storage, dtype)
         elif folds:
-            fold.fold(r, block, tokens, storage)
+            fold.fold(r, block.first - 48)
             if end <= recall().folded:
                 notes.keep_count(notes.locate(recall(), storage), gl.to_tensor(0))
         ptx.sync_warpgroup()

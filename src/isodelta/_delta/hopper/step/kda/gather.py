@@ -10,7 +10,7 @@ from isodelta._delta.hopper.ptx import shared
 from isodelta._delta.hopper.step import rows
 from isodelta._delta.hopper.step.kda import gates as ring
 from isodelta._delta.hopper.step.kda import notes
-from isodelta._delta.hopper.step.kda.places import KEYS, LOGS, QUERIES, VALUES, VECTORS, Block
+from isodelta._delta.hopper.step.kda.places import AGAIN, KEYS, LOGS, QUERIES, VALUES, VECTORS, Block
 from isodelta._delta.hopper.step.requests import THIS, Job, Tokens
 from isodelta._delta.hopper.step.stored import Storage
 
@@ -21,11 +21,8 @@ def _new_span(block: Block, job: Job) -> gl.tuple:
 
 
 @gluon.jit
-def start(block: Block, tokens: Tokens, job: Job, storage: Storage, AGAIN: gl.constexpr) -> None:
-    """Start the copies, with zeros after the last token. Q gets only the new rows, and the log decays only the old.
-
-    AGAIN is for a block that has been computed: just its keys, and all its log decays.
-    """
+def start(block: Block, tokens: Tokens, job: Job, storage: Storage) -> None:
+    """Start the copies, with zeros after the last token. Q gets only the new rows, and the log decays only the old."""
     thread = ptx.thread_here()
     piece, place = 16 * (thread & 15), shared(0) + rows.in_tile(thread >> 4, thread & 15)
     text: gl.constexpr = """{ .reg .pred blank; setp.eq.b32 blank, $3, 0;
@@ -36,23 +33,39 @@ def start(block: Block, tokens: Tokens, job: Job, storage: Storage, AGAIN: gl.co
         flags = old.to(gl.int32), old | (block.first + token >= job.stop)
         offset = (256 * row + piece).to(gl.uint32).to(gl.int64)
         ptx.do(text, ",r,l,r,b", (place + KEYS + 128 * i, job.k + offset) + flags)
-        if not AGAIN:
-            ptx.do(text, ",r,l,r,b", (place + VALUES + 128 * i, job.v + offset) + flags)
+        ptx.do(text, ",r,l,r,b", (place + VALUES + 128 * i, job.v + offset) + flags)
         source = job.gates + (ring.ROW * row + piece).to(gl.uint32).to(gl.int64)
         for half in gl.static_range(0, 512, 256):
-            moved = shared(LOGS) + 512 * token + piece + half, source + half
-            if AGAIN:
-                ptx.do("cp.async.cg.shared.global [$1], [$2], 16;", ",r,l", moved)
-            else:
-                ptx.do(text, ",r,l,r,b", moved + flags)
+            ptx.do(text, ",r,l,r,b", (shared(LOGS) + 512 * token + piece + half, source + half) + flags)
     first, stop = _new_span(block, job)
     for position in range(first + (thread >> 4), stop, 8):
         ptx.keep_rolled()
-        for name in gl.static_range(AGAIN, 3 - AGAIN):
+        for name in gl.static_range(3):
             target = shared((QUERIES, KEYS, VALUES)[name]) + rows.in_tile(position & 15, thread & 15)
             ptx.do(
                 "cp.async.cg.shared.global [$1], [$2], 16;", ",r,l", (target, rows.in_call(tokens, job, name, position))
             )
+
+
+@gluon.jit
+def first_row(block: Block, storage: Storage) -> gl.tensor:
+    """Of the rings, for the block's tile."""
+    return rows.wrap(block.row - 16 * block.index + storage.rows, storage)
+
+
+@gluon.jit
+def again(block: Block, tokens: Tokens, job: Job, storage: Storage) -> None:
+    """The log decays and keys of the tile's earlier blocks. New keys may not be in their ring yet."""
+    thread = ptx.thread_here()
+    piece = 16 * (thread & 15)
+    for token in range(thread >> 4, 16 * block.index, 8):
+        ptx.keep_rolled()
+        row, position = rows.wrap(first_row(block, storage) + token, storage), (block.first & -64) + token
+        logs = job.gates + (ring.ROW * row + piece)
+        key = gl.where(position < job.start, job.k + (256 * row + piece), rows.in_call(tokens, job, 1, position))
+        for i in gl.static_range(3):
+            moved = shared(256 * i) + AGAIN * token + piece, (logs, logs + 256, key)[i]
+            ptx.do("cp.async.cg.shared.global [$1], [$2], 16;", ",r,l", moved)
 
 
 @gluon.jit

@@ -9,16 +9,16 @@ from isodelta._delta.hopper.copies import Gates
 from isodelta._delta.hopper.ptx import shared
 from isodelta._delta.hopper.schedule import Batch
 from isodelta._delta.hopper.step import requests, rows
-from isodelta._delta.hopper.step.kda import block, notes, places
+from isodelta._delta.hopper.step.kda import block, notes, places, scout
 from isodelta._delta.hopper.step.kda import gates as ring
 from isodelta._delta.hopper.step.kda.places import Block, recall
-from isodelta._delta.hopper.step.kernel import find_job
+from isodelta._delta.hopper.step.kernel import find_job, own_place
 from isodelta._delta.hopper.step.prefetch import Lookahead
 from isodelta._delta.hopper.step.requests import Requests, Tokens
 from isodelta._delta.hopper.step.spans import Spans
 from isodelta._delta.hopper.step.stored import Storage
 
-RESIDENT, SHARED = 4, places.SHARED
+RESIDENT, SHARED = 3, places.SHARED
 
 
 @gluon.jit
@@ -50,7 +50,12 @@ def kimi_delta_step(
     scale: gl.tensor,
     NORMALIZE: gl.constexpr,
 ) -> None:
-    if find_job(tokens, gates, batch, asked, storage, ahead, long):
+    place, watched = own_place() - (ahead.scouted < batch.sequences), gl.to_tensor(False)
+    if place < 0:
+        place = scout.choose(batch, asked, storage, ahead)
+    else:
+        watched = place >= ahead.scouted
+    if find_job(place, watched, tokens, gates, batch, asked, storage, ahead, long):
         job = recall()
         noted = ptx.load_shared(shared(places.COUNT)).to(gl.int32, bitcast=True)
         first = ptx.uniform(16 * notes.first_missing(noted, job.start))

@@ -4,17 +4,18 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from isodelta._delta.hopper import ptx
+from isodelta._delta.hopper.kda import prepare
 from isodelta._delta.hopper.ptx import shared
-from isodelta._delta.hopper.step import layout, requests, stored
+from isodelta._delta.hopper.step import layout, stored
 from isodelta._delta.hopper.step.kda import places
 from isodelta._delta.hopper.step.requests import Job
 from isodelta._delta.hopper.step.stored import Storage
 
-# Offsets in bytes. First come eight of `prepare`'s vectors, from its second on. Then follow an image of the memory in
-# which `inverse` solves, the right operands of levels 4 and 5, and R.
-IMAGE, NEXT, FAR, RESIDUALS = (gl.constexpr(1024 * i) for i in (2, 8, 12, 20))
+# Offsets in bytes. First come `prepare`'s vectors, from its second on. Then follow an image of the memory in which
+# `inverse` solves, the right operands of levels 4 and 5, and R.
+IMAGE, NEXT, FAR, RESIDUALS = (gl.constexpr(512 * i) for i in (3, 14, 22, 38))
 PER_BLOCK = gl.constexpr(4096)  # of each of the last three
-_COUNT = gl.constexpr(IMAGE.value + 1536)  # of the blocks
+_COUNT, MARKS = (gl.constexpr(IMAGE.value + 1536 + i) for i in (0, 4))  # of the blocks, and `scout`'s
 SIZE = gl.constexpr(layout.NOTES)
 
 
@@ -41,23 +42,30 @@ def image_size(blocks: gl.tensor) -> gl.tensor:
     return gl.where(blocks == 0, 0, gl.where(blocks == 1, 1024, gl.where(blocks == 2, 3072, 5632)))
 
 
+@gluon.constexpr_function
+def _vector_bytes(dtype: gl.dtype) -> int:
+    return (prepare.STRENGTHS if dtype == gl.float16 else prepare.WRITE_POWERS).value - 256
+
+
 @gluon.jit
-def gather(noted: gl.tensor, blocks: gl.tensor) -> None:
+def gather(noted: gl.tensor, blocks: gl.tensor, dtype: gl.constexpr) -> None:
     """Start to copy the vectors and the image."""
     text: gl.constexpr = "@$3 cp.async.cg.shared.global [$1], [$2], 16;"
     place = 16 * ptx.thread_here()
-    ptx.do(text, ",r,l,b", (shared(places.VECTORS) + 256 + place, noted + place, place & 255 < 64 * blocks))
+    wanted = (place < _vector_bytes(dtype)) & (place & 255 < 64 * blocks)
+    ptx.do(text, ",r,l,b", (shared(places.VECTORS) + 256 + place, noted + place, wanted))
     for i in gl.static_range(0, 3 * 2048, 2048):
         moved = shared(places.IMAGE) + place + i, noted + place + (IMAGE + i)
         ptx.do(text, ",r,l,b", moved + (place + i < image_size(blocks),))
 
 
 @gluon.jit
-def keep_solved(noted: gl.tensor, block: gl.tensor) -> None:
+def keep_solved(noted: gl.tensor, block: gl.tensor, dtype: gl.constexpr) -> None:
     """One warp notes a block's part of the vectors, its total and its rows of N."""
     lane = ptx.thread_here() & 31
     place = 256 * (lane >> 2) + 64 * block + 16 * (lane & 3)
-    copy_out(shared(places.VECTORS) + 256 + place, noted + place)
+    if place < _vector_bytes(dtype):
+        copy_out(shared(places.VECTORS) + 256 + place, noted + place)
     for j in range(-1, block + 1):
         ptx.keep_rolled()
         place = gl.where(j < 0, total_at(block), 2048 * block + 512 * j) + 16 * lane
@@ -79,7 +87,6 @@ def copy_out(source: gl.tensor, target: gl.tensor) -> None:
 
 
 @gluon.jit
-def post_count(slot: gl.tensor, storage: Storage) -> None:
-    text: gl.constexpr = "{ .reg .b32 x; mov.b32 x, 0; @$3 ld.global.cg.b32 x, [$2]; st.shared.b32 [$1], x; }"
-    address = locate(stored.home(storage, slot, gl.program_id(0)), storage) + _COUNT
-    ptx.do(text, ",r,l,b", (shared(places.COUNT), address, requests.exists(storage, slot)))
+def load_count(noted: gl.tensor, wanted: gl.tensor) -> gl.tensor:
+    text: gl.constexpr = "mov.b32 $0, 0; @$2 ld.global.cg.b32 $0, [$1];"
+    return gl.inline_asm_elementwise(text, "=&r,l,b", [noted + _COUNT, wanted], gl.int32, False, 1)

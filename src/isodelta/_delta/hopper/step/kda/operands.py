@@ -12,7 +12,18 @@ from isodelta._delta.hopper.kda import handover, levels
 from isodelta._delta.hopper.ptx import shared
 from isodelta._delta.hopper.step import rows
 from isodelta._delta.hopper.step.kda import notes
-from isodelta._delta.hopper.step.kda.places import FAR, IMAGE, LOGS, NEAR, PER_FAR, PER_NEAR, VECTORS
+from isodelta._delta.hopper.step.kda.places import (
+    AGAIN,
+    FAR,
+    IMAGE,
+    KEYS,
+    LOGS,
+    NEAR,
+    PER_FAR,
+    PER_NEAR,
+    QUERIES,
+    VECTORS,
+)
 from isodelta._delta.rounding import LOG2E
 
 PIECE = gl.constexpr(128 * 16)  # bytes
@@ -37,11 +48,7 @@ def _early_and_late(x: gl.tensor, level: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
-def load_channel(offset: gl.constexpr, channel: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
-    """Of the rows of q or k, in fp32."""
-    token = _tokens()
-    first = ptx.opaque_add(shared(0) + 2 * (channel & 7), rows.in_tile(0, channel >> 3))
-    address = (first ^ 16 * (token & 7)) + (offset + 128 * token)
+def _load_floats(address: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
     x = gl.inline_asm_elementwise("ld.shared.u16 $0, [$1];", "=r,r", [address], gl.int32, False, 1)
     if dtype == gl.bfloat16:
         return (x << 16).to(gl.float32, bitcast=True)
@@ -50,9 +57,20 @@ def load_channel(offset: gl.constexpr, channel: gl.tensor, dtype: gl.constexpr) 
 
 
 @gluon.jit
-def load_logs() -> gl.tensor:
-    """In base 2."""
-    return ptx.load_shared(ptx.opaque_add(shared(LOGS), 4 * ptx.thread_here()) + 512 * _tokens()) * LOG2E
+def load_gathered(dtype: gl.constexpr) -> gl.tuple:
+    """This thread's channel of q, k and the log decays, in fp32. The last are in base 2."""
+    channel, token = ptx.thread_here(), _tokens()
+    first = ptx.opaque_add(shared(0) + 2 * (channel & 7), rows.in_tile(0, channel >> 3)) ^ 16 * (token & 7)
+    q, k = _load_floats(first + (QUERIES + 128 * token), dtype), _load_floats(first + (KEYS + 128 * token), dtype)
+    return q, k, ptx.load_shared(ptx.opaque_add(shared(LOGS), 4 * channel) + 512 * token) * LOG2E
+
+
+@gluon.jit
+def load_again(block: gl.tensor, dtype: gl.constexpr) -> gl.tuple:
+    """The same without q, from `gather.again`."""
+    channel, at = ptx.thread_here(), shared(0) + 16 * AGAIN * block
+    k = _load_floats(ptx.opaque_add(at, 2 * channel) + (512 + AGAIN * _tokens()), dtype)
+    return k, ptx.load_shared(ptx.opaque_add(at, 4 * channel) + AGAIN * _tokens()) * LOG2E
 
 
 @gluon.jit
@@ -67,18 +85,18 @@ def _store_piece(at: gl.tensor, x: gl.tensor) -> None:
 
 
 @gluon.jit
-def store(at: gl.tensor, x: gl.tensor, APART: gl.constexpr = PIECE) -> None:
+def store(at: gl.tensor, x: gl.tensor) -> None:
     """All 16 tokens, as two pieces."""
     pieces, at = _early_and_late(x, 3), at + 16 * ptx.read("%tid.x")
     for i in gl.static_range(2):
-        _store_piece(at + APART * i, pieces[i])
+        _store_piece(at + PIECE * i, pieces[i])
 
 
 @gluon.jit
-def left_lanes(at: gl.tensor, APART: gl.constexpr = PIECE) -> gl.tensor:
+def left_lanes(at: gl.tensor) -> gl.tensor:
     """Each lane's row of the first strip, with the quarters in order of tokens and then of channels."""
     lane = ptx.thread_here()
-    return ptx.opaque_add(at, 16 * (lane & 7) + APART // 8 * (lane & 8) + 8 * (lane & 16))
+    return ptx.opaque_add(at, 16 * (lane & 7) + PIECE // 8 * (lane & 8) + 8 * (lane & 16))
 
 
 @gluon.jit
@@ -191,18 +209,3 @@ def multiply_far(level: gl.tensor, partner: gl.tuple) -> gl.tuple:
         qk = times_transposed(load(left + 256 * j, gl.float16), partner[j], qk)
         kk = times_transposed(load(left + 2 * PIECE + 256 * j, gl.float16), partner[j], kk)
     return qk, kk
-
-
-@gluon.jit
-def store_readers(readers: gl.tuple) -> None:
-    """The queries and keys that read the state. Each warp's 32 channels take the place of its level."""
-    ptx.sync_warp()
-    for i in gl.static_range(2):
-        store(shared(1024 * i) + (PER_NEAR - 512) * (ptx.read("%tid.x") >> 5), readers[i], 512)
-
-
-@gluon.jit
-def load_readers(lanes: gl.tensor, j: gl.constexpr, dtype: gl.constexpr) -> gl.tuple:
-    """Strip j of both. `lanes` is `right_lanes(shared(0), 512)`."""
-    lanes += PER_NEAR * (j // 2) + 256 * (j % 2)
-    return for_right(load(lanes, dtype)), for_right(load(lanes + 1024, dtype))

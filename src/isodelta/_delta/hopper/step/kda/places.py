@@ -16,14 +16,15 @@ from isodelta._delta.hopper.step.requests import Job
 QUERIES, KEYS, VALUES, LOGS = map(gl.constexpr, (0, 2048, 4096, 2 * MATRIX.value))
 # Then come the operands of the four levels within the block, and of the two across blocks.
 PER_NEAR, PER_FAR, FAR = map(gl.constexpr, (6144, 8192, 3 * MATRIX.value))
-# Each warp's readers and its block of P then take the place of its level. The rest follows in the far levels' place.
-SCORES, READOUT, OUT = map(gl.constexpr, (2048, FAR.value, FAR.value + 2048))
-UPDATE, WRITES = gl.constexpr(0), FAR  # of a fold
+# Each warp's block of P and its output then take the place of its level.
+SCORES, OUT, READOUT = map(gl.constexpr, (0, 512, 2048))
+AGAIN = gl.constexpr(512 + 256)  # bytes for a token whose log decays and key come again
 
-IMAGE = gl.constexpr(5 * MATRIX.value)  # `inverse`'s
-VECTORS = gl.constexpr(6 * MATRIX.value)  # `prepare`'s
-SCALES, DECAY, JOB, COUNT, NEAR = (
-    gl.constexpr(VECTORS.value + prepare.VECTORS_SIZE.value + i) for i in (0, 512, 1024, 1264, 1280)
+WRITES, IMAGE = gl.constexpr(5 * MATRIX.value), gl.constexpr(7 * MATRIX.value)  # a fold's, and `inverse`'s
+READERS = WRITES  # which leave room for the last block's
+VECTORS = gl.constexpr(8 * MATRIX.value)  # `prepare`'s
+SCALES, DECAY, JOB, CHOSEN, COUNT, NEAR = (
+    gl.constexpr(VECTORS.value + prepare.VECTORS_SIZE.value + i) for i in (0, 512, 1024, 1256, 1264, 1280)
 )
 SHARED = NEAR.value + 16 * 68
 
