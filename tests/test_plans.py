@@ -45,6 +45,20 @@ def planned(monkeypatch):
     return decorate
 
 
+@pytest.mark.parametrize("step", ["none", "before", "view", "after"])
+def test_a_call_with_autograd_skips_its_checks_if_they_are_all(planned, step):
+    @planned
+    def call(x, factor):
+        operand = {"before": lambda: x + 0, "view": lambda: x[:]}.get(step, lambda: x)()
+        result = plans.hand_over(torch.mul, operand, factor)
+        return result.add_(0) if step == "after" else result
+
+    for factor in (2.0, 2.0, 2.0, 2.0, 3.0):
+        call(x := torch.randn(4, requires_grad=True), factor).sum().backward()
+        assert x.grad.tolist() == [factor] * 4
+    assert call.runs == (3 if step == "none" else 5)
+
+
 @dataclasses.dataclass
 class Holder:
     x: torch.Tensor

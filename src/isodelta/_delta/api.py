@@ -130,14 +130,21 @@ class Arguments(NamedTuple):
     segment: int
 
 
+_KEEP_STATE = Arguments._fields.index("keep_state")
+
+
 def apply(*arguments: Any, **options: Any) -> tuple[Tensor, Tensor | None]:
     """Either rule, with the arguments of `check`. It also serves callers that fuse only one of the two gates."""
-    call = check(*arguments, **options)
+    return plans.hand_over(_results, *check(*arguments, **options))
+
+
+def _results(*call: Any) -> tuple[Tensor, Tensor | None]:
     out, state = launch(call)
-    return out, state if call.keep_state else None
+    return out, state if call[_KEEP_STATE] else None
 
 
-def launch(call: Arguments) -> tuple[Tensor, Tensor]:
+def launch(call: tuple[Any, ...]) -> tuple[Tensor, Tensor]:
+    """`call` holds `Arguments`."""
     if not library.needs_dispatch(*call[:9]):
         return ops.forward(*call)
     return (ops.forward_op if library.needs_dispatch(*call[:9], autograd=False) else ops.forward_eagerly)(*call)

@@ -101,6 +101,10 @@ def forget() -> None:
     _recent.clear()
 
 
+def is_recording() -> bool:
+    return bool(_recorders) and threading.get_ident() in _recorders
+
+
 def note(launch: Callable[[list[Any]], None], arguments: Sequence[Any]) -> None:
     """Every launcher reports here: `launch(arguments)` would launch again, on the stream that is then current.
 
@@ -116,6 +120,15 @@ def setting(read: Callable[[], T]) -> T:
     if _recorders and (recorder := _recorders.get(threading.get_ident())):
         recorder.settings[read] = value
     return value
+
+
+def hand_over(function: Callable[..., T], *arguments: Any) -> T:
+    """`function(*arguments)`, of tensors and plain values. A call with autograd is never replayed, but if it only
+    checks its arguments and then returns this, its plan skips the checks.
+    """
+    if _recorders and (recorder := _recorders.get(threading.get_ident())) and recorder.differentiable:
+        return recorder.hand_over(function, arguments)
+    return function(*arguments)
 
 
 def refuse() -> None:

@@ -1,11 +1,13 @@
 """Watching one call. A root is a tensor among the arguments or an allocation, and they are numbered in that order."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+
+T = TypeVar("T")
 
 _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 _QUESTIONS = {
@@ -56,10 +58,13 @@ class Recorder(TorchFunctionMode):
         self.settings: dict[Callable[[], Any], Any] = {
             read: read() for read in (current_device, torch.is_grad_enabled, _autocast)
         }
-        self.complete = not (torch.is_grad_enabled() and any(x.requires_grad for x in tensors))
+        self.complete = True
+        self.differentiable = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+        self.last: tuple[Callable[..., Any], tuple[Any, ...], Any] | None = None  # see `hand_over`
 
     def __torch_function__(self, function: Any, _: Any, arguments: Any = (), keywords: Any = None) -> Any:
         result = function(*arguments, **keywords or {})
+        self.last = None
         if not self.complete:
             return result
         name = getattr(function, "__name__", "")
@@ -82,7 +87,16 @@ class Recorder(TorchFunctionMode):
             self.complete = False
         return result
 
+    def hand_over(self, function: Callable[..., T], arguments: tuple[Any, ...]) -> T:
+        given = {id(x) for x in self.roots[: self.given]}
+        checked_only = self.complete and not self.launches and len(self.roots) == self.given
+        self.complete = False
+        result = function(*arguments)
+        if checked_only and all(id(x) in given for x in arguments if isinstance(x, Tensor)):
+            self.last = function, arguments, result
+        return result
+
     def saw_everything(self) -> bool:
         """An address that reached no launch may have gone to a launcher that does not report."""
         launched = {x.root for _, arguments in self.launches for x in arguments if type(x) is Address}
-        return self.complete and bool(launched) and launched == self.addressed
+        return self.complete and not self.differentiable and bool(launched) and launched == self.addressed

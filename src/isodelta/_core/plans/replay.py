@@ -82,6 +82,9 @@ class Writer:
         returned = self.describe(result)  # before the allocations, whose forms it may change
         if self.recorder.saw_everything():
             self.allocate_and_launch()
+        elif (last := self.recorder.last) and last[2] is result:
+            names = (f"r{self.recorder.origins[id(x)][0]}" if isinstance(x, Tensor) else self.name(x) for x in last[1])
+            returned = f"{self.name(last[0])}({', '.join(names)})"
         else:
             returned = f"{self.name(function)}(*arguments, **keywords)"
         exec(_compiled("\n    ".join([*self.lines, f"return {returned}"])), self.scope)
