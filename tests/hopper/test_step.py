@@ -63,7 +63,7 @@ def test_a_slot_is_at_most_1_6_plain_states(group, conv_width):
 
 def arguments_of(dtype, mixed, rule="gdn"):
     x, gate, i = torch.empty(1, 256, 2, 128, dtype=dtype), torch.empty(1, 256, 2), torch.zeros(3, dtype=torch.int32)
-    gates = GateForm(torch.empty(2), torch.empty(2), None, 1.0) if mixed else GateForm()
+    gates = GateForm(torch.empty(2), x[0, 0] if rule == "kda" else gate[0, 0], None, 1.0) if mixed else GateForm()
     storage = torch.empty(1, 2, (geometry := geometry_of(dtype, 1, 0, rule)).size, dtype=torch.uint8)
     asked = history.Requests(storage, geometry, i, *((i, i, i) if mixed else (0, None, None)))
     call = Call(x, x, x, x if rule == "kda" else gate, gate, x, 1.0, True, gates, i if mixed else None)
@@ -100,9 +100,9 @@ def test_three_blocks_of_kda_fit(opcodes_of):
     assert kda.RESIDENT * (kda.SHARED + 1024) <= 228 * 1024
 
 
-@pytest.mark.parametrize("blocks", [1, 2])
-def test_the_forward_has_registers_for_the_slots_form(blocks, opcodes_of):
-    variant = driver.Variant.of(forward.gated_delta_forward, arguments_of(torch.bfloat16, True)[1])
+@pytest.mark.parametrize(("rule", "blocks"), [("gdn", 1), ("gdn", 2), ("kda", 4)])
+def test_the_forward_has_registers_for_the_slots_form(rule, blocks, opcodes_of):
+    variant = driver.Variant.of(forward.gated_delta_forward, arguments_of(torch.bfloat16, True, rule)[1])
     opcodes = opcodes_of(variant, blocks)
     assert opcodes["HGMMA"] > 0 and opcodes["STL"] <= 8 * SPILLS_MORE
 

@@ -227,7 +227,7 @@ def each_tile(stretch: Stretch, visit: gl.constexpr, arguments: gl.tuple) -> Non
         piece, cursor = next_piece(stretch, cursor)
         batch_row = piece.sequence if stretch.batch.offsets is None else 0
         first = piece.start
-        if stretch.batch.spans is not None and stretch.batch.spans.images is not None:
+        if stretch.batch.spans is not None and stretch.batch.spans.imaged:
             spans, row = stretch.batch.spans, piece.sequence + 1
             old = ~gl.load(field(spans, row, OLD))
             if (old > 0) & (first == gl.load(field(spans, row, FIRST))) & (first < piece.end):

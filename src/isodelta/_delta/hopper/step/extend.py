@@ -120,9 +120,10 @@ def arguments(geometry: Geometry, drafts: int, forms: tuple[Any, ...], *options:
     elif packed and batch.tokens >= 4 * TILE * sequences:
         above = 16 + geometry.max_drafts
     most = min(sequences, batch.tokens // (above + 1)) if packed else sequences  # long ones
-    images = None if geometry.rule == "kda" else Pointer(len(forms) + 1, torch.int32)
-    room = min(most, _IMAGES // (batch.bundles * spans.IMAGE.value)) if images else 0
-    long = spans.Spans(Pointer(len(forms) + 2, torch.int32), images, room, above)
+    imaged = geometry.rule == "gdn"
+    room = min(most, _IMAGES // (batch.bundles * spans.IMAGE.value)) * imaged
+    images, table = (Pointer(len(forms) + i, torch.int32) for i in (1, 2))
+    long = spans.Spans(table, driver.Constant(imaged), images, room, above)
     asked = requests.Requests._make((slots, each, drafts, positions, targets))
     step = (
         requests.Tokens(q, k, v, out),

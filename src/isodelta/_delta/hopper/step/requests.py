@@ -304,7 +304,7 @@ def admit(
             own = home(storage, slot, head)
             cursor = load_cursor(own.cursor, exists(storage, slot))
         start, image = cursor[0] + cursor[1] - cursor[2], gl.to_tensor(0).to(gl.int64)
-        if long.images is not None and (count > long.above) & (start > 0) & (start < 64):
+        if long.imaged and (count > long.above) & (start > 0) & (start < 64):
             row = _long_before(long, batch, sequence)[0] + 1
             image = gl.where(row <= long.room, spans.image(long, row, head), 0)
         live, after = _post_job(at, own, cursor, request, image, storage, long)

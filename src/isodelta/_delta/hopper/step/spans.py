@@ -31,7 +31,8 @@ IMAGE = gl.constexpr(GATES.value + 512)
 
 class Spans(NamedTuple):
     table: Any
-    images: Any  # [HV, room], or None
+    imaged: Any  # a constant: whether there can be images
+    images: Any  # [HV, room]
     room: Any  # for the images of so many rows
     above: Any  # a sequence with more tokens is long
 
