@@ -221,14 +221,14 @@ def vector_offset(i: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def vector_places(at: gl.tensor) -> gl.tensor:
-    """Of a float for each row."""
-    return at + vector_offset(gl.arange(0, 64, ROWS))
+def vector_places(at: gl.tensor, row: gl.tensor | None = None) -> gl.tensor:
+    """Of a float for each row. `row` numbers the rows, if they are out of order."""
+    return at + vector_offset(gl.arange(0, 64, ROWS) if row is None else row)
 
 
 @gluon.jit
-def store_vector(at: gl.tensor, x: gl.tensor) -> None:
-    ptx.store_shared(vector_places(at), x)
+def store_vector(at: gl.tensor, x: gl.tensor, row: gl.tensor | None = None) -> None:
+    ptx.store_shared(vector_places(at, row), x)
 
 
 @gluon.jit

@@ -122,12 +122,20 @@ def solve_strip(at: gl.tensor, own: gl.tensor, p: gl.tensor, later: gl.tuple, ST
     `p` is that strip of P, and `later` the strips of both results that lie to its right, as this returned them.
     All but the first STRIPS must be zero in this warp's rows.
     """
+    return substitute(at, _right_sides(p, own - (STRIPS - 1 - len(later))), later, STRIPS, STRIPS)
+
+
+@gluon.jit
+def substitute(at: gl.tensor, sides: gl.tuple, later: gl.tuple, FIRST: gl.constexpr, STRIPS: gl.constexpr) -> gl.tuple:
+    """`solve_strip` for any two right sides. Of the first, all but the FIRST strips are zero."""
     j: gl.constexpr = STRIPS - 1 - len(later)
     like = gl.zeros([16, 16], gl.float16, gl.DotOperandLayout(1, BLOCK, 2))
-    x, px = _right_sides(p, own - j)
+    a, b = sides
     for i in gl.static_range(STRIPS - 1, j, -1):
         block = load_block(_block_at(at, i, j), like, True)
-        x, px = mma_v2(later[STRIPS - 1 - i][0], block, x), mma_v2(later[STRIPS - 1 - i][1], block, px)
+        if i < FIRST:
+            a = mma_v2(later[STRIPS - 1 - i][0], block, a)
+        b = mma_v2(later[STRIPS - 1 - i][1], block, b)
     block, zero = load_block(_block_at(at, j, j), like, True), gl.zeros([64, 16], gl.float32, BLOCK)
-    x, px = mma_v2(operand(x), block, zero), mma_v2(operand(px), block, zero)
-    return x, px, later + ((operand(narrow(x, gl.float16)), operand(narrow(px, gl.float16))),)
+    a, b = mma_v2(operand(a), block, zero) if j < FIRST else zero, mma_v2(operand(b), block, zero)
+    return a, b, later + ((operand(narrow(a, gl.float16)), operand(narrow(b, gl.float16))),)

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from isodelta._delta.hopper import buffers, chain, copies, inverse, mma, prepare, ptx
+from isodelta._delta.hopper import buffers, chain, copies, mma, prepare, ptx, stacked
 from isodelta._delta.hopper.buffers import GATES, KDA, KEYED, KEYS, PREPARED, QUERIES, READY, RELEASED, VALUES
 from isodelta._delta.hopper.copies import Gates, PerToken
 from isodelta._delta.hopper.fragments import MATRIX, narrow
@@ -145,12 +145,12 @@ def _run_preparer(
         k, q, gates = buffers.at(KEYS, t, BLOCKS), buffers.at(QUERIES, t, BLOCKS), buffers.at(GATES, t, BLOCKS)
         at = buffers.record_at(t, gl.program_id(0), BLOCKS)
         buffers.wait(KEYED, t, BLOCKS)
-        scores, rows, scales = prepare.score(k, q, gates, vectors, scale, dtype, NORMALIZE)
+        scores, rows, scales = stacked.score(k, q, gates, vectors, scale, dtype, NORMALIZE)
         buffers.wait(RELEASED, t - buffers.record_distances(BLOCKS)[0], BLOCKS)
         n, p = prepare.weigh(scores, vectors)
-        inverse.store(at, n)
-        prepare.store_scales(at, scales, dtype)
-        prepare.finish(at, warp & 3, p, rows, vectors, dtype)
+        stacked.store_n(at, n)
+        prepare.store_scales(at, scales, dtype, stacked.tokens())
+        stacked.finish(at, p, rows, vectors, dtype)
         ptx.arrive(buffers.barrier(PREPARED, t, BLOCKS))
 
 

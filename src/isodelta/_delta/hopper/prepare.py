@@ -71,8 +71,8 @@ def own_diagonal(x: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def log_inverse_norm(squares: gl.tensor, NORMALIZE: gl.constexpr) -> gl.tensor:
-    return -0.5 * ptx.log2(squares + (EPSILON if NORMALIZE else 1e-24))
+def log_inverse_norm(squared: gl.tensor, NORMALIZE: gl.constexpr) -> gl.tensor:
+    return -0.5 * ptx.log2(squared + (EPSILON if NORMALIZE else 1e-24))
 
 
 @gluon.jit
@@ -84,10 +84,53 @@ def key_power(log_k: gl.tensor, beta: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def store_columns(vectors: gl.tensor, columns: gl.tensor, scale: gl.tensor) -> None:
+def store_columns(vectors: gl.tensor, columns: gl.tensor, scale: gl.tensor, row: gl.tensor | None = None) -> None:
     """The column scales that `solve` reads."""
-    store_vector(vectors + _UPDATE_COLUMNS, columns)
-    store_vector(vectors + READOUT_COLUMNS, columns * scale)
+    store_vector(vectors + _UPDATE_COLUMNS, columns, row)
+    store_vector(vectors + READOUT_COLUMNS, columns * scale, row)
+
+
+@gluon.jit
+def squares(x: gl.tensor) -> gl.tensor:
+    """Each row's squared length, in 16 parts."""
+    left, right = halves(x)
+    return four_squares(left) + four_squares(right)
+
+
+@gluon.jit
+def load_gates(gates: gl.tensor, row: gl.tensor) -> gl.tuple:
+    """G and beta of each row, and G at the tile's end."""
+    return ptx.load_shared(gates + 8 * row), ptx.load_shared(gates + 8 * row + 4), ptx.load_shared(gates + 8 * 63)
+
+
+@gluon.jit
+def find_scales(
+    log_q: gl.tensor,
+    log_k: gl.tensor,
+    gates: gl.tuple,
+    row: gl.tensor,
+    vectors: gl.tensor,
+    scale: gl.tensor,
+    dtype: gl.constexpr,
+    NORMALIZE: gl.constexpr,
+) -> gl.tuple:
+    """What `score` returns, less the products. `row` is each row's token."""
+    total, beta, last = gates
+    store_vector(vectors + _EXPONENTS, total - log_k, row)
+    if NORMALIZE:
+        strength, columns, log_read = beta, beta, log_k
+        q_scale, readout_rows = scale * gl.exp2(total + log_q), 1.0
+    else:
+        norm = gl.exp2(-log_k)
+        strength, columns, log_read = beta * norm * norm, beta * norm, gl.zeros_like(log_k)
+        q_scale, readout_rows = scale * gl.exp2(total), gl.exp2(-log_q)[:, None]
+    store_columns(vectors, columns, scale, row)
+    # One exponential serves both matrices, so the strength must be possible to divide out again.
+    log_row = log_k + ptx.log2(strength + 1e-12)
+    power = key_power(log_read, beta) if dtype == gl.float16 else 0.0
+    update_rows = dithered(gl.exp2(last - total + log_k - power), columns, row, dtype)[:, None]
+    scales = (-gl.exp2(total + log_read - power), q_scale, gl.exp2(last), power)
+    return (total + log_row, gl.exp2(log_q - log_row)), (update_rows, readout_rows), scales
 
 
 @gluon.jit
@@ -109,33 +152,12 @@ def score(
     ptx.pin()
     kk, qk = mma.gram(k, dtype), mma.with_rows(queries, k)
     ptx.pin()
-    left, right = halves(queries)
-    log_q = log_inverse_norm(gl.sum(four_squares(left) + four_squares(right), 1), NORMALIZE)
-    row = gl.arange(0, 64, ROWS)
-    total, beta, last = (
-        ptx.load_shared(gates + 8 * row),
-        ptx.load_shared(gates + 8 * row + 4),
-        ptx.load_shared(gates + 8 * 63),
-    )
+    log_q, row = log_inverse_norm(gl.sum(squares(queries), 1), NORMALIZE), gl.arange(0, 64, ROWS)
+    loaded = load_gates(gates, row)
     kk = mma.finish(kk, 1)
     log_k = log_inverse_norm(own_diagonal(kk), NORMALIZE)
-    store_vector(vectors + _EXPONENTS, total - log_k)
-    if NORMALIZE:
-        strength, columns, log_read = beta, beta, log_k
-        q_scale, readout_rows = scale * gl.exp2(total + log_q), 1.0
-    else:
-        norm = gl.exp2(-log_k)
-        strength, columns, log_read = beta * norm * norm, beta * norm, gl.zeros_like(log_k)
-        q_scale, readout_rows = scale * gl.exp2(total), gl.exp2(-log_q)[:, None]
-    store_columns(vectors, columns, scale)
-    # One exponential serves both matrices, so the strength must be possible to divide out again.
-    log_row = log_k + ptx.log2(strength + 1e-12)
-    power = key_power(log_read, beta) if dtype == gl.float16 else 0.0
-    update_rows = dithered(gl.exp2(last - total + log_k - power), columns, row, dtype)[:, None]
-    scales = (-gl.exp2(total + log_read - power), q_scale, gl.exp2(last), power)
-
-    scores = kk, mma.finish(qk, 0), total + log_row, gl.exp2(log_q - log_row)
-    return scores, (update_rows, readout_rows), scales
+    weights, rows, scales = find_scales(log_q, log_k, loaded, row, vectors, scale, dtype, NORMALIZE)
+    return (kk, mma.finish(qk, 0)) + weights, rows, scales
 
 
 @gluon.jit
@@ -145,6 +167,15 @@ def weigh(scores: gl.tuple, vectors: gl.tensor) -> gl.tuple:
     ptx.sync_warpgroup()
     weight = gl.exp2(exponent[:, None] - load_vector(vectors + _EXPONENTS, 64))  # beta_i D_ij / (|k_i| |k_j|)
     return narrow(kk * (weight * -1.0), gl.float16), narrow(qk * weight * ratio[:, None], gl.float16)
+
+
+@gluon.jit
+def rescale(
+    x: gl.tensor, px: gl.tensor, j: gl.constexpr, rows: gl.tuple, vectors: gl.tensor, dtype: gl.constexpr
+) -> gl.tuple:
+    """Strip j of `update` and of `readout`, from that of X and of P X."""
+    update = narrow(x * load_vector(vectors + _UPDATE_COLUMNS + 64 * j, 16) * rows[0], dtype)
+    return update, narrow(px * load_vector(vectors + READOUT_COLUMNS + 64 * j, 16) * rows[1], dtype)
 
 
 @gluon.jit
@@ -163,8 +194,8 @@ def solve(
     readout: gl.tuple = ()
     for j in gl.static_range(STRIPS - 1, -1, -1):
         x, px, later = inverse.solve_strip(n_at, own, p[j], later, STRIPS)
-        update = (narrow(x * load_vector(vectors + _UPDATE_COLUMNS + 64 * j, 16) * rows[0], dtype),) + update
-        readout = (narrow(px * load_vector(vectors + READOUT_COLUMNS + 64 * j, 16) * rows[1], dtype),) + readout
+        x, px = rescale(x, px, j, rows, vectors, dtype)
+        update, readout = (x,) + update, (px,) + readout
     return update, readout
 
 
@@ -181,10 +212,10 @@ def finish(
 
 
 @gluon.jit
-def store_scales(at: gl.tensor, scales: gl.tuple, dtype: gl.constexpr) -> None:
+def store_scales(at: gl.tensor, scales: gl.tuple, dtype: gl.constexpr, row: gl.tensor | None = None) -> None:
     k_scale, q_scale, decay, power = scales
-    store_vector(at + record.K_SCALE, k_scale)
-    store_vector(at + record.Q_SCALE, q_scale)
+    store_vector(at + record.K_SCALE, k_scale, row)
+    store_vector(at + record.Q_SCALE, q_scale, row)
     ptx.store_shared(at + record.DECAY + 16 * (ptx.lane() & 3), decay)
     if dtype == gl.float16:
-        ptx.store_shared(at + record.KEY_POWERS + gl.arange(0, 64, ROWS), power.to(gl.int8))
+        ptx.store_shared(at + record.KEY_POWERS + (gl.arange(0, 64, ROWS) if row is None else row), power.to(gl.int8))

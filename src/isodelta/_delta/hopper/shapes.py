@@ -6,7 +6,7 @@ from typing import NamedTuple
 from isodelta._delta.hopper.schedule import PAD
 
 # Microseconds a tile on an H100, by blocks in the cluster: for one stream alone, and for each on a full GPU.
-PACE = {1: (2.37, 2.5), 2: (1.18, 1.36), 4: (0.74, 0.78)}
+PACE = {1: (2.37, 2.48), 2: (1.14, 1.31), 4: (0.74, 0.78)}
 
 
 class Shape(NamedTuple):
