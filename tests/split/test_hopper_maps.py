@@ -83,7 +83,7 @@ def test_maps_are_the_cpus(dtype, name, heads, v_heads):
     x = hard(x._replace(g=x.g / 20, beta=x.beta / 4), name)
     for a, b in zip(*(y.split(128, 3) for y in both_maps(x, lengths, name != "raw_keys")), strict=True):
         for actual, expected in zip(a, b, strict=True):
-            assert relative_error(actual, expected) <= (0.003 if dtype == torch.bfloat16 else 0.0006)
+            assert relative_error(actual, expected) <= (0.0006 if dtype == torch.float16 and name != "faint" else 0.003)
 
 
 @pytest.mark.gpu

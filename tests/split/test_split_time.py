@@ -46,6 +46,16 @@ def test_errors_are_the_serial_paths(kind, rule):
         assert not x[:, :3].any() and not x[:, -5:].any()
 
 
+@pytest.mark.parametrize(("beta", "noise"), [(1.0, 0.0), (0.85, 0.01)])
+def test_errors_stay_where_a_repeated_key_erases_them(kind, beta, noise):
+    """From a zero state, without decay. An error beside the key would last, and grow with each segment."""
+    x = kind.tokens(1024, 1, 2)
+    x = x._replace(k=x.k[:, :1] + noise * x.k, g=0 * x.g, beta=torch.full_like(x.beta, beta))
+    split, serial = (run(x, split_time=setting) for setting in (64, False))
+    exact = run(x.map(torch.Tensor.cpu), rule=isodelta.reference.gated_delta_rule)
+    assert_as_accurate(split[:1], serial, exact)
+
+
 def test_every_dtype_and_size(any_kind):
     x = tokens(any_kind, RULES[0], 333)
     split, serial = (run(x, split_time=setting) for setting in (64, False))

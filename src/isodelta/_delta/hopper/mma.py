@@ -11,7 +11,7 @@ from isodelta._delta.hopper import ptx, record
 from isodelta._delta.hopper.fragments import BLOCK, MATRIX, cut, glue
 
 # Forms of product, after those with a record's matrices.
-_TRANSPOSED, _UPRIGHT, _GRAM, _PANELS, _LOWER = map(gl.constexpr, range(2, 7))
+_TRANSPOSED, _UPRIGHT, _GRAM, _PANELS = map(gl.constexpr, range(2, 6))
 
 
 @gluon.constexpr_function
@@ -41,9 +41,6 @@ def _group(dtype: gl.dtype, form: int, depth: int, width: int, accumulate: bool)
         steps = [
             (0, 1, j, descriptor(record.PANEL.value * j, 128, record.EIGHT_ROWS.value, False)) for j in range(depth)
         ]
-    elif form == _LOWER.value:
-        panels = [(half, j) for j in range(depth - 1, -1, -1) for half in range(j // 2 + 1)]
-        steps = [(2 * i, 2, j, descriptor(1024 * (max(j, 2 * j - 2) + i), 128, 256, False)) for i, j in panels]
     else:
         panels = [(half, j) for j in range(depth) for half in (1, 0) if j < 2 * half + 2]
         steps = [
@@ -54,7 +51,7 @@ def _group(dtype: gl.dtype, form: int, depth: int, width: int, accumulate: bool)
     address = left if form == _GRAM.value else left + 4 * depth
     lines = [f"{{ .reg .b64 base, b; cvt.u64.u32 base, ${address}; wgmma.fence.sync.aligned;"]
     for i, strips, j, rest in steps:
-        upright = form in (_UPRIGHT.value, _LOWER.value)
+        upright = form == _UPRIGHT.value
         a, transpose = ("b", "0, 0") if form == _GRAM.value else (registers(left + 4 * j, 4), int(upright))
         lines += [
             f"add.s64 b, base, {rest};",
@@ -112,12 +109,6 @@ def with_triangle(a: gl.tensor, b: gl.tensor, matrix: gl.constexpr, c: gl.tensor
 def with_triangle_strip(a: gl.tensor, b: gl.tensor, c: gl.tensor) -> gl.tensor:
     """One strip of `with_triangle`, or a part of its sum: b is at 16 rows of a panel, and a has 32 columns."""
     return _start(_PANELS, 1, a, b, c)
-
-
-@gluon.jit
-def with_lower(a: gl.tensor, b: gl.tensor) -> gl.tensor:
-    """a b, for a lower triangle b in blocks of 16 x 16: two in each of its first two rows, four in the others."""
-    return _start(_LOWER, 4, a, b, None)
 
 
 @gluon.jit

@@ -1,21 +1,21 @@
-"""The kernel that composes a segment's tiles. Each of a block's first two warpgroups takes 64 rows of P and N, or for a
-halved job only one works. A warp of the third takes the jobs and feeds them."""
+"""The kernel that runs the chains, on states held as V x K. Each of a block's first two warpgroups takes 64 columns of
+N or M, or for a halved job only one works. A warp of the third takes the jobs and feeds them."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from isodelta._delta.hopper import copies, mma, ptx, record
-from isodelta._delta.hopper.fragments import BLOCK, MATRIX, cut, glue, indices, load_vector, narrow
+from isodelta._delta.hopper import chain, copies, mma, ptx, record
+from isodelta._delta.hopper.fragments import BLOCK, MATRIX, cut, glue, indices, load_transposed, load_vector, narrow
 from isodelta._delta.hopper.maps import jobs, records
 from isodelta._delta.hopper.maps.jobs import BOTH, Job
 from isodelta._delta.hopper.maps.reach import Spans, follow
-from isodelta._delta.hopper.maps.records import BLOCK_SIZE, LIFT, load_tile
-from isodelta._delta.hopper.maps.scan import own_rows
+from isodelta._delta.hopper.maps.records import BLOCK_SIZE, load_tile
 from isodelta._delta.hopper.schedule import Tile
 
+_LIFT = gl.constexpr(16.0)  # M is held times this, to keep it from fp16's subnormal numbers
 _DEPTH = gl.constexpr(5)  # tiles in shared memory
-_KEYS, _VALUES, _INVERSE, _STAGE = (gl.constexpr(i * MATRIX.value) for i in (0, 2, 4, 5))
-_SCALES, _TICKET = gl.constexpr(_INVERSE.value + 12 * BLOCK_SIZE.value), gl.constexpr(_STAGE.value - 4)
+_KEYS, _VALUES, _UPDATE, _STAGE = (gl.constexpr(i * MATRIX.value) for i in (0, 2, 4, 5))
+_SCALES, _TICKET = gl.constexpr(_UPDATE.value + 12 * BLOCK_SIZE.value), gl.constexpr(_STAGE.value - 4)
 _LOADED, _RELEASED, SHARED = (gl.constexpr(_DEPTH.value * _STAGE.value + 64 * i) for i in range(3))  # rings of 8
 _GATHERING = gl.constexpr(",".join(["=f"] * 64 + ["=r"] * 32 + ["=f"] * 8 + [*map(str, range(104))] + ["r"] * 16))
 
@@ -36,27 +36,31 @@ def _wait(ring: gl.constexpr, t: gl.tensor) -> None:
 
 
 @gluon.jit
-def _request(t: gl.tensor, tile: Tile, prepared: gl.tensor, group: gl.tensor) -> None:
-    at, loaded = _stage(t), _barrier(_LOADED, t)
-    ptx.expect(loaded, 4 * MATRIX + records.SIZE)
+def _request(t: gl.tensor, job: Job, tile: Tile, prepared: gl.tensor, group: gl.tensor) -> None:
+    at, loaded, halves = _stage(t), _barrier(_LOADED, t), gl.where(job.of_m != 0, 0, 1 + (job.half >> 1))
+    ptx.expect(loaded, (2 + halves) * MATRIX + records.SIZE)
     load_tile(at + _KEYS, copies.tensor_map(0, "gated_delta_compose"), tile, tile.head // group, loaded)
-    ptx.load_bytes(at + _INVERSE, prepared, BLOCK_SIZE, loaded)  # around the two zero blocks that the product reads
-    ptx.load_bytes(at + _INVERSE + 2 * BLOCK_SIZE, prepared + BLOCK_SIZE, 5 * BLOCK_SIZE, loaded)
-    ptx.load_bytes(at + _INVERSE + 8 * BLOCK_SIZE, prepared + 6 * BLOCK_SIZE, records.SIZE - 6 * BLOCK_SIZE, loaded)
-    load_tile(at + _VALUES, copies.tensor_map(1, "gated_delta_compose"), tile, tile.head, loaded)
+    ptx.load_bytes(at + _UPDATE, prepared, 2 * BLOCK_SIZE, loaded)  # around the two zero blocks
+    ptx.load_bytes(at + _UPDATE + 3 * BLOCK_SIZE, prepared + 2 * BLOCK_SIZE, 7 * BLOCK_SIZE, loaded)
+    ptx.load_bytes(at + _UPDATE + 11 * BLOCK_SIZE, prepared + 9 * BLOCK_SIZE, records.SIZE - 9 * BLOCK_SIZE, loaded)
+    for i in gl.static_range(2):
+        if i < halves:
+            place = copies.coordinates(tile, tile.head, (job.half & 1) + i)
+            ptx.load_box(at + _VALUES + i * MATRIX, copies.tensor_map(1, "gated_delta_compose"), place, loaded, 0)
 
 
 @gluon.jit
 def _feed(job_list: gl.tensor, scratch: gl.tensor, v_heads: gl.tensor, group: gl.tensor) -> None:
-    """Each segment from its end. After the last job comes a stage with nothing but a negative ticket."""
+    """After the last job comes a stage with nothing but a negative ticket."""
     t, ticket, count = 0, gl.program_id(0), ptx.uniform(gl.load(job_list + 1))
     while ticket < count:
         job = jobs.read(job_list, ticket)
-        for i in range(job.tiles):
-            number = ((job.length - 1) >> 6) - i
+        end = (job.length + 63) >> 6
+        for number in range(end - job.tiles, end):
             tile = Tile(0, job.head, job.start + 64 * number, gl.minimum(job.length - 64 * number, 64), False)
+            prepared = scratch + ((job.first + number).to(gl.int64) * v_heads + job.head) * records.SIZE
             _hand_out(t, ticket)
-            _request(t, tile, scratch + ((job.first + number).to(gl.int64) * v_heads + job.head) * records.SIZE, group)
+            _request(t, job, tile, prepared, group)
             t += 1
         ticket = jobs.next_ticket(job_list)
     _hand_out(t, -1)
@@ -76,23 +80,14 @@ def _ticket(t: gl.tensor) -> gl.tensor:
     return ptx.uniform(ptx.load_shared(_stage(t) + _TICKET).to(gl.int32, bitcast=True))
 
 
-@gluon.jit
-def _operand(x: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
-    """P has no decay to damp its errors. If they ever outgrow fp16, an inf must not outlast `later`."""
-    if dtype == gl.float16:
-        return gl.inline_asm_elementwise("cvt.rn.satfinite.f16x2.f32 $0, $2, $1;", "=r,r,r", [x], gl.float16, True, 2)
-    else:
-        return narrow(x, dtype)
-
-
 @gluon.constexpr_function
 def _gathering(dtype: gl.dtype) -> str:
     """PTX with a branch for each warp, since each has the diagonal in another strip.
 
-    The operands are the strips of P and of its rounded form, and the diagonal; all those again; the warp; and which of
+    The operands are the strips of M and of its rounded form, and the diagonal; all those again; the warp; and which of
     a lane's two columns, if any, is on the diagonal.
     """
-    narrowing = "cvt.rn.satfinite.f16x2.f32" if dtype == gl.float16 else "cvt.rn.bf16x2.f32"
+    narrowing = "cvt.rn.f16x2.f32" if dtype == gl.float16 else "cvt.rn.bf16x2.f32"
     lines = ["{ .reg .pred even, odd; .reg .f32 a, b; setp.eq.s32 even, $216, 0; setp.eq.s32 odd, $216, 1;"]
     lines += ["cases: .branchtargets " + ", ".join(f"strip{j}" for j in range(8)) + "; brx.idx.uni $208, cases;"]
     for j in range(8):
@@ -116,67 +111,63 @@ def _round(p: gl.tensor, diagonal: gl.tensor, strip: gl.tensor, dtype: gl.conste
     would erase too little: by 1% over a million tokens.
     """
     lane = ptx.lane()
-    operands = cut(p) + cut(_operand(p, dtype)) + (diagonal, strip, (lane >> 2) - 2 * (lane & 3))
+    operands = cut(p) + cut(narrow(p, dtype)) + (diagonal, strip, (lane >> 2) - 2 * (lane & 3))
     types: gl.constexpr = (gl.float32,) * 8 + (dtype.value,) * 8 + (gl.float32,)
     found = gl.inline_asm_elementwise(_gathering(dtype), _GATHERING, operands, types, False, 8)
     return glue(found[:8]), found[16], glue(found[8:16])
 
 
 @gluon.jit
-def _scale_keys(at: gl.tensor, fresh: gl.tensor, job: Job, dtype: gl.constexpr) -> None:
-    """fp16 keys get their powers of two, once."""
+def _load_ahead(t: gl.tensor, fresh: gl.tensor, job: Job, dtype: gl.constexpr, OF_M: gl.constexpr) -> gl.tuple:
+    """As in `chain`. fp16 keys first get their powers of two, once."""
+    at, thread = _stage(t), ptx.read("%tid.x")
+    _wait(_LOADED, t)
     if dtype == gl.float16:
-        thread = ptx.read("%tid.x")
         if fresh & (thread < 64):
             copies.scale_key(at + _KEYS, at + _SCALES + records.POWERS - record.KEY_POWERS, thread)
         ptx.sync_warpgroup(gl.where(job.half == BOTH, 8, 4))
+    decay = ptx.load_shared(ptx.opaque_add(at + _SCALES + records.DECAY, 4 * (thread & 15)))
+    v = decay if OF_M else load_transposed(at + _VALUES + (thread >> 7) * MATRIX, dtype)
+    return v, decay, load_vector(at + _SCALES + records.K_SCALE, 64)
 
 
 @gluon.jit
-def _solve(rounded: gl.tensor, at: gl.tensor) -> gl.tuple:
-    """Z and its scales for P, from P in 16 bits."""
-    y = mma.with_rows(rounded, mma.locate(at + _KEYS))
-    ptx.pin()
-    read = load_vector(at + _SCALES + records.READ, 64)
-    z = mma.with_lower(_operand(mma.finish(y, 0) * read, gl.float16), mma.locate(at + _INVERSE))
-    ptx.pin()
-    erase = load_vector(at + _SCALES + records.ERASE, 64)
-    return mma.finish(z, 0), erase
-
-
-@gluon.jit
-def _compose(job: Job, begin: gl.tensor, dtype: gl.constexpr) -> gl.tuple:
-    """N, P and `later`."""
+def _run_chain(job: Job, begin: gl.tensor, dtype: gl.constexpr, OF_M: gl.constexpr) -> gl.tensor:
     end, strip = begin + job.tiles, 4 * (job.half & 1) + ptx.warp()
-    p, n = gl.zeros([64, 128], gl.float32, BLOCK), gl.zeros([64, 128], gl.float32, BLOCK)
-    p, diagonal, rounded = _round(p, gl.full([64, 16], LIFT, gl.float32, BLOCK), strip, dtype)
-    later, unit = 1.0, 1e-30 if dtype == gl.float16 else 1.0
-    _scale_keys(_stage(begin), True, job, dtype)
-    z, erase = _solve(rounded, _stage(begin))
+    state, diagonal = gl.zeros([64, 128], gl.float32, BLOCK), gl.full([64, 16], _LIFT, gl.float32, BLOCK)
+    v, decay, k_scale = _load_ahead(begin, True, job, dtype, OF_M)
     for t in range(begin, end):
-        following = gl.minimum(t + 1, end - 1)
-        at, ahead = _stage(t), _stage(following)
-        write = load_vector(at + _SCALES + records.WRITE, 64) * later
-        later *= ptx.load_shared(at + _SCALES + records.DECAY)
-        if dtype == gl.float16:  # N is held in units of the largest weight so far
-            larger = gl.maximum(gl.max(gl.max(write, 1), 0), unit)
-            n, write, unit = n * gl.div_rn(unit, larger), write * gl.div_rn(1.0, larger), larger
-        p = mma.with_columns(_operand(z * erase, dtype), mma.locate(at + _KEYS), p)
+        k, update = mma.locate(_stage(t) + _KEYS), mma.locate(_stage(t) + _UPDATE)
+        if OF_M:
+            state, diagonal, s = _round(state, diagonal, strip, dtype)
+            diagonal *= decay
+        else:
+            s = narrow(state, dtype)
+        sk = mma.with_rows(s, k)
         ptx.pin()
-        n = mma.with_columns(_operand(z * write, dtype), mma.locate(at + _VALUES), n)
+        state = chain.decayed(state, decay)
+        sk = mma.finish(sk, 0)
+        r = narrow(sk * k_scale, dtype) if OF_M else chain.residual(sk, k_scale, v, dtype)
+        u = mma.finish(mma.with_triangle(r, update, record.UPDATE, None), 0)
+        state = mma.with_columns(narrow(u, dtype), k, state)
         ptx.pin()
-        _wait(_LOADED, following)
-        _scale_keys(ahead, following > t, job, dtype)
-        p, diagonal, rounded = _round(mma.finish(p, 1), diagonal, strip, dtype)
-        ptx.pin()
-        n = mma.finish(n, 0)
-        z, erase = _solve(rounded, ahead)
+        v, decay, k_scale = _load_ahead(gl.minimum(t + 1, end - 1), t + 1 < end, job, dtype, OF_M)
+        state = mma.finish(state, 0)
         ptx.arrive(_barrier(_RELEASED, t))
+    if OF_M:
+        thread = ptx.thread_here()
+        row, column = indices(128)
+        excess = 16 * strip + (thread >> 2 & 7) - 2 * (thread & 3)  # of a thread's first row over its first column
+        state = gl.where(excess == (column & ~6) - (row & 8), state + glue((diagonal,) * 8), state) * (1 / _LIFT)
+    return state
+
+
+@gluon.jit
+def _store(map_at: gl.tensor, job: Job, state: gl.tensor) -> None:
     thread = ptx.thread_here()
-    row, column = indices(128)
-    excess = 16 * strip + (thread >> 2 & 7) - 2 * (thread & 3)  # of a thread's first row over its first column
-    p = gl.where(excess == (column & ~6) - (row & 8), glue((diagonal,) * 8), p)
-    return n * (unit * (1 / (LIFT * LIFT))), p, later
+    value, key = indices(128)
+    map_at += 64 * (job.half & 1) + 16 * (thread >> 5) + (thread >> 2 & 7) + 512 * (thread & 3)
+    ptx.store_global(map_at + ((value & 8) + 256 * (key & ~6)), state, False)
 
 
 @gluon.jit
@@ -184,18 +175,18 @@ def _work(warp: gl.tensor, job_list: gl.tensor, maps: gl.tensor, v_heads: gl.ten
     begin = 0
     ticket = _ticket(begin)
     while ticket >= 0:
-        job = jobs.read(job_list, ticket)
-        if (job.half == BOTH) | (warp < 4):
-            n, p, later = _compose(job, begin, dtype)
-            job = jobs.read(job_list, ticket)  # again, as the loop has no registers to spare
-            row = (job.number.to(gl.int64) * v_heads + job.head) * 128 + 64 * (job.half & 1)
-            pointers = own_rows(maps + 256 * row, 256, 128)
-            ptx.store_global(pointers, n, True)
-            ptx.store_global(pointers + 128, p * gl.where(64 * job.tiles < job.length, 0.0, later * (1 / LIFT)), True)
-        else:
+        job, begin = jobs.read(job_list, ticket), ptx.uniform(begin)
+        own = maps + (job.number.to(gl.int64) * v_heads + job.head) * (128 * 256)
+        if (job.half != BOTH) & (warp >= 4):
             for t in range(begin, begin + job.tiles):
                 _wait(_LOADED, t)
                 ptx.arrive(_barrier(_RELEASED, t))
+        elif job.of_m != 0:
+            _store(own + 128, job, _run_chain(job, begin, dtype, True))
+        else:
+            if 64 * job.tiles < job.length:
+                _store(own + 128, job, gl.zeros([64, 128], gl.float32, BLOCK))
+            _store(own, job, _run_chain(job, begin, dtype, False))
         begin += job.tiles
         ticket = _ticket(begin)
 
@@ -218,15 +209,15 @@ def gated_delta_compose(
         ptx.init_barrier(_barrier(_RELEASED, warp), 8)
     for name in gl.static_range(2):
         ptx.do("prefetch.tensormap [$1];", ",l", (copies.tensor_map(name, "gated_delta_compose"),))
-    for t in range(_DEPTH):  # X's blocks above the diagonal stay zero
-        ptx.do("st.shared.v4.b32 [$1], {0, 0, 0, 0};", ",r", (_stage(t) + _INVERSE + 16 * ptx.read("%tid.x"),))
+    for t in range(_DEPTH):  # the blocks above the diagonal stay zero
+        ptx.do("st.shared.v4.b32 [$1], {0, 0, 0, 0};", ",r", (_stage(t) + _UPDATE + 16 * ptx.read("%tid.x"),))
     ptx.fence_copy_engine()
     ptx.do("bar.sync 2, 512;")
     follow()
     if warp < 8:
-        ptx.take_registers(232)
+        ptx.take_registers(216)
         _work(warp, job_list, maps, spans.v_heads, scratch.dtype.element_ty)
     else:
-        ptx.yield_registers(24)
+        ptx.yield_registers(40)
         if warp == 8:
             _feed(job_list, scratch.to(gl.int64), spans.v_heads, group)

@@ -17,7 +17,7 @@ def maps(call: Call, spans: Tensor, longest: int, result: Tensor) -> None:
     call = forward.aligned(Call(call.k, call.k, call.v, call.g, call.beta, call.v, 1.0, call.normalize, call.gates))
     tensors, (_, tokens, v_heads, _) = forward.tensors_of(call), call.v.shape
     scratch = call.k.new_empty((tokens // TILE + len(spans), v_heads, records.SIZE.value // 2))
-    job_list = spans.new_empty((1 + 2 * len(spans) * v_heads, jobs.WIDTH.value))
+    job_list = spans.new_empty((1 + 4 * len(spans) * v_heads, jobs.WIDTH.value))
     own = scratch, result, job_list, spans, spans.new_empty((len(spans), v_heads))
     addresses = [0 if x is None else x.data_ptr() for x in (*tensors, *own)]
     all_short = longest <= TILE * reach.SHORT.value

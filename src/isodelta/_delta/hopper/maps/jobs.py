@@ -1,8 +1,8 @@
 """Who composes which map. Nothing here affects a bit of the result.
 
-A job is one head of one segment, or half of that. Halves take a little more of the GPU, but end sooner. So the long
-jobs are halved if they would end well after the rest, and so are those of a last round that leaves most blocks idle.
-Blocks take the jobs by ticket, the long ones first. The list's head holds the next ticket and the count.
+A job is the N or the M of one head of one segment, or half of that. Halves take more of the GPU, but end sooner. So the
+long jobs are halved if they would end well after the rest, and so are those of a last round that leaves most blocks
+idle. Blocks take the jobs by ticket, the long ones first. The list's head holds the next ticket and the count.
 """
 
 from typing import Any, NamedTuple
@@ -15,13 +15,14 @@ from isodelta._delta.hopper.maps.reach import Spans, reach, span
 
 WIDTH = gl.constexpr(8)  # integers in the list's head, and in each job
 BOTH = gl.constexpr(2)  # halves
-_HALVED = gl.constexpr(0.6)  # the time of half a job, over that of a whole one
+_HALVED = gl.constexpr(0.65)  # the time of half a job, over that of a whole one
 
 
 class Job(NamedTuple):
+    half: Any
+    of_m: Any
     number: Any
     head: Any
-    half: Any
     tiles: Any  # that count
     start: Any  # these three are the segment's `span`
     length: Any
@@ -36,9 +37,12 @@ def _store(at: gl.tensor, values: gl.tuple) -> None:
 
 @gluon.jit
 def _describe(spans: Spans, i: gl.tensor) -> Job:
-    number, head = gl.minimum(i // spans.v_heads, spans.maps - 1), i % spans.v_heads
-    tiles = gl.where(i < spans.maps * spans.v_heads, reach(spans, number, head), 0)
-    return Job(number, head, BOTH, tiles, *span(spans, number))
+    """A spare map has no tiles, and nor has an M that does not reach its segment's start: it is zero."""
+    number, head = (i >> 1) // spans.v_heads, (i >> 1) % spans.v_heads
+    tiles = reach(spans, gl.minimum(number, spans.maps - 1), head)
+    start, length, first = span(spans, gl.minimum(number, spans.maps - 1))
+    wanted = (number < spans.maps) & ((i & 1 == 0) | (64 * tiles >= length))
+    return Job(BOTH, i & 1, number, head, gl.where(wanted, tiles, 0), start, length, first)
 
 
 @gluon.jit
@@ -50,40 +54,50 @@ def _lanes_below(wanted: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def _last_round(count: gl.tensor, blocks: gl.tensor, taken: gl.tensor, rounds: gl.tensor) -> gl.tensor:
+    """How many jobs to halve at the end, if some blocks are `taken` for the first few rounds."""
+    free = gl.maximum(blocks - taken, 1)
+    after = count - free * gl.ceil(rounds).to(gl.int32)
+    count, blocks = gl.where(after > 0, after, count), gl.where(after > 0, blocks, free)
+    return gl.where(2 * (count % blocks) <= blocks, count % blocks, 0)
+
+
+@gluon.jit
 def write(jobs: gl.tensor, spans: Spans, blocks: gl.tensor) -> None:
     """By one warp."""
-    longest, total, count = 0, 0, 0
-    for base in range(0, spans.maps * spans.v_heads, 32):
+    longest, total, count, end = 0, 0, 0, 0
+    for base in range(0, 2 * spans.maps * spans.v_heads, 32):
         tiles = _describe(spans, base + ptx.lane()).tiles
         longest, total, count = gl.maximum(longest, tiles), total + tiles, count + gl.minimum(tiles, 1)
-    longest, count = ptx.across_lanes("max", longest), ptx.across_lanes("add", count)
-    halving, longs = _HALVED * longest * blocks >= ptx.across_lanes("add", total), 0
-    for base in range(0, count, 32):  # spare maps come last
-        longs += ptx.across_lanes("add", (2 * _describe(spans, base + ptx.lane()).tiles > longest).to(gl.int32))
-    early = gl.where(halving, longs, 0)
-    free = gl.maximum(blocks - 2 * early, 1)
-    late = (count - early) % free
-    late = gl.where(2 * late <= free, late, 0)
+        end = gl.where(tiles > 0, base + 32, end)
+    longest, count, end = ptx.across_lanes("max", longest), ptx.across_lanes("add", count), ptx.across_lanes("max", end)
+    total, longs, of_longs = ptx.across_lanes("add", total), 0, 0
+    for base in range(0, end, 32):
+        tiles = _describe(spans, base + ptx.lane()).tiles
+        longs, of_longs = longs + (2 * tiles > longest).to(gl.int32), of_longs + gl.where(2 * tiles > longest, tiles, 0)
+    early = gl.where(_HALVED * longest * blocks >= total, ptx.across_lanes("add", longs), 0)
+    short_time = (total - ptx.across_lanes("add", of_longs)) / gl.maximum(count - early, 1)
+    late = _last_round(count - early, blocks, 2 * early, _HALVED * longest / gl.maximum(short_time, 1.0))
     _store(jobs, (blocks, count + early + late))
 
-    longs = 0
-    for base in range(0, count, 32):
+    longs, shorts = 0, 0
+    for base in range(0, end, 32):
         job = _describe(spans, base + ptx.lane())
-        long = 2 * job.tiles > longest
-        before = longs + _lanes_below(long)
-        place = gl.where(long, before, count - 1 - (base + ptx.lane() - before))
+        long, short = 2 * job.tiles > longest, (job.tiles > 0) & (2 * job.tiles <= longest)
+        place = gl.where(long, longs + _lanes_below(long), count - 1 - shorts - _lanes_below(short))
         halved = ((place < early) | (place >= count - late)).to(gl.int32)
         place += gl.minimum(place, early) + gl.maximum(place - (count - late), 0)
         if job.tiles > 0:
             for i in range(1 + halved):
-                _store(jobs + WIDTH * (1 + place + i), job[:2] + (gl.where(halved != 0, i, BOTH),) + job[3:])
+                _store(jobs + WIDTH * (1 + place + i), (gl.where(halved != 0, i, BOTH),) + job[1:])
         longs += ptx.across_lanes("add", long.to(gl.int32))
+        shorts += ptx.across_lanes("add", short.to(gl.int32))
 
 
 @gluon.jit
 def read(jobs: gl.tensor, ticket: gl.tensor) -> Job:
     fields: gl.tuple = ()
-    for i in gl.static_range(7):
+    for i in gl.static_range(WIDTH):
         fields += (ptx.uniform(gl.load(jobs + WIDTH * (1 + ticket) + i)),)
     return Job(*fields)
 

@@ -1,4 +1,8 @@
-"""The kernel that solves each tile's triangle. A block is one warpgroup, and several share an SM."""
+"""The kernel that solves each tile's triangle. A block is one warpgroup, and several share an SM.
+
+In the notation of `prepare`, X is D times the X of a tile without decay. So `update` is that one, with exp(G_C - G) on
+its columns instead of its rows, and only the strengths tell one value head's triangle from another's.
+"""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -19,16 +23,16 @@ from isodelta._delta.hopper.fragments import (
 from isodelta._delta.hopper.maps import jobs
 from isodelta._delta.hopper.maps.reach import Spans, apply_gates, follow, load_gates, reach, span
 from isodelta._delta.hopper.schedule import Tile
+from isodelta._delta.rounding import dithered
 
-# A record, in bytes, begins with X in fp16: its 16 x 16 blocks on and under the diagonal, row after row. From SCALES on
-# follow those that make P k^T and Z the next products' operands; the decay; and for fp16 keys the powers of two that
-# bring them near unit length.
-BLOCK_SIZE, SCALES, SIZE = map(gl.constexpr, (512, 5120, 6016))
-READ, ERASE, WRITE, DECAY, POWERS = map(gl.constexpr, (0, 256, 512, 768, 832))
-LIFT = gl.constexpr(8.0)  # P, and P k^T once more, are held times this, to keep them from fp16's subnormal numbers
+# A record, in bytes, begins with the `update` of `record`, less its two zero blocks of 16 x 16. From SCALES on follow
+# `k_scale`, the decay, and for fp16 keys their powers of two.
+BLOCK_SIZE, SCALES, SIZE = map(gl.constexpr, (512, 5120, 5504))
+K_SCALE, DECAY, POWERS = map(gl.constexpr, (0, 256, 320))
 
 RESIDENT = gl.constexpr(4)
-_KEYS, _TRIANGLES, _GATES, _NORMS, _BARRIER, SHARED = map(gl.constexpr, (0, 32768, 49152, 51200, 51456, 51472))
+_KEYS, _TRIANGLES, _GATES = map(gl.constexpr, (0, 32768, 49152))
+_COLUMNS, _NORMS, _BARRIER, SHARED = (gl.constexpr(_GATES.value + i) for i in (2048, 3072, 3328, 3344))
 
 
 @gluon.jit
@@ -49,17 +53,16 @@ def _measure(spans: Spans) -> gl.tuple:
 
 
 @gluon.jit
-def _look_up(spans: Spans, item: gl.tensor, maps: gl.tensor, longest: gl.tensor, bundle: gl.tensor) -> gl.tuple:
+def _look_up(spans: Spans, item: gl.tensor, maps: gl.tensor, bundle: gl.tensor) -> gl.tuple:
     """An item's first record, head and token, its rows, and a bit for each head in which it counts.
 
-    Items go by their distance from their segment's end. So neighbours cost alike and spread evenly over the blocks,
-    and those that `compose` needs first are the last to enter L2.
+    Items go by their distance from their segment's end. So neighbours cost alike and spread evenly over the blocks.
     """
     streams = maps * spans.v_heads
-    distance, stream = longest - 1 - (item * bundle // streams).to(gl.int32), (item * bundle % streams).to(gl.int32)
+    distance, stream = (item * bundle // streams).to(gl.int32), (item * bundle % streams).to(gl.int32)
     number, head, wanted = stream // spans.v_heads, stream % spans.v_heads, 0
     for i in gl.static_range(4):
-        counts = (i < bundle) & (distance >= 0) & (distance < reach(spans, number, head + gl.minimum(i, bundle - 1)))
+        counts = (i < bundle) & (distance < reach(spans, number, head + gl.minimum(i, bundle - 1)))
         wanted |= counts.to(gl.int32) << i
     start, length, first = span(spans, number)
     tile = ((length - 1) >> 6) - distance
@@ -89,37 +92,36 @@ def _store_floats(at: gl.tensor, x: gl.tensor) -> None:
 
 @gluon.jit
 def _store_scales(
-    record: gl.tensor, gates: gl.tensor, log_k: gl.tensor, dtype: gl.constexpr, NORMALIZE: gl.constexpr
-) -> gl.tensor:
-    """Returns each row's strength. Raw keys count as unit keys with strength beta |k|^2 and values v / |k|."""
+    at: gl.tensor, gates: gl.tensor, log_k: gl.tensor, dtype: gl.constexpr, NORMALIZE: gl.constexpr
+) -> gl.tuple:
+    """Returns each row's strength, and the scales of the rows and columns of `update`."""
     row = gl.arange(0, 64, ROWS)
     total, beta = ptx.load_shared(gates + 8 * row), ptx.load_shared(gates + 8 * row + 4)
     last = ptx.load_shared(gates + 8 * 63)
-    length = 1.0 if NORMALIZE else gl.exp2(-log_k)
-    strength = beta * length * length
+    log_read, length = (log_k, 1.0) if NORMALIZE else (gl.zeros_like(log_k), gl.exp2(-log_k))
+    power = prepare.key_power(log_read, beta) if dtype == gl.float16 else 0.0
     if dtype == gl.float16:
-        power = gl.where(gl.abs(log_k) > 7.0, gl.floor(gl.minimum(log_k, 10.0)), 0.0)
-        ptx.do("st.global.b8 [$1], $2;", ",l,r", (record + POWERS + row, power.to(gl.int32)))
-        log_k -= power
-    places = vector_places(record)
-    _store_floats(places + READ, gl.exp2(log_k) * LIFT)
-    _store_floats(places + ERASE, gl.exp2(log_k) * strength * (-1 / LIFT))
-    _store_floats(places + WRITE, beta * length * gl.exp2(last - total))
-    _store_floats(record + DECAY, gl.exp2(last))
-    return strength
+        ptx.do("st.global.b8 [$1], $2;", ",l,r", (at + POWERS + row, power.to(gl.int32)))
+    _store_floats(vector_places(at + K_SCALE), -gl.exp2(total + log_read - power))
+    _store_floats(at + DECAY + 4 * (ptx.lane() & 15), gl.exp2(last))
+    columns = beta * length * gl.exp2(last - total)
+    return beta * length * length, dithered(gl.exp2(log_k - power), columns, row, dtype), columns
 
 
 @gluon.jit
-def _store_inverse(record: gl.tensor, triangle: gl.tensor, n: gl.tensor) -> None:
+def _store_update(
+    record: gl.tensor, triangle: gl.tensor, n: gl.tensor, rows: gl.tensor, columns_at: gl.tensor, dtype: gl.constexpr
+) -> None:
     """A warp's register is one of the 8 x 8 blocks that `wgmma` reads."""
     own, unused, later = own_block(), cut(n), ()
     row, column = indices(16)
-    at = record + BLOCK_SIZE // 2 * own * (own + 1) + 4 * ptx.lane()
-    pointers = at.to(gl.pointer_type(gl.float16)) + (8 * (row & 8) + 16 * (column & 8) + (column & 1))
+    pointers = (record + 4 * ptx.lane()).to(gl.pointer_type(dtype)) + (16 * (row & 8) + 8 * (column & 8) + (column & 1))
     for j in gl.static_range(3, -1, -1):
         x, _, later = inverse.solve_strip(triangle, own, unused[j], later)
+        block = 9 if j == 3 else gl.where(own < 2, own + j, own + 1 + 2 * j)
+        x = narrow(x * load_vector(columns_at + 64 * j, 16) * rows[:, None], dtype)
         if own >= j:
-            ptx.store_global(pointers + 256 * j, x, True)
+            ptx.store_global(pointers + BLOCK_SIZE // 2 * block, x, True)
 
 
 @gluon.jit
@@ -135,11 +137,13 @@ def _solve(record: gl.tensor, wanted: gl.tensor, turn: gl.tensor, dtype: gl.cons
     for i in range(4):
         ptx.keep_rolled()
         if wanted >> i & 1 != 0:
-            strength = _store_scales(record + i * SIZE + SCALES, shared + _GATES + 512 * i, log_k, dtype, NORMALIZE)
+            at, gates, columns_at = record + i * SIZE, shared + _GATES + 512 * i, shared + _COLUMNS + 256 * i
+            strength, rows, columns = _store_scales(at + SCALES, gates, log_k, dtype, NORMALIZE)
+            store_vector(columns_at, columns)
             n = narrow(kk * (0.0 - strength * gl.exp2(log_k))[:, None], gl.float16)
             inverse.store(triangle, n)
             ptx.sync_warpgroup()
-            _store_inverse(record + i * SIZE, triangle, n)
+            _store_update(at, triangle, n, rows, columns_at, dtype)
             triangle ^= MATRIX
 
 
@@ -175,7 +179,7 @@ def gated_delta_records(
 
     turn = 0
     for base in range(gl.program_id(0), items, 32 * workers):
-        looked_up = _look_up(spans, base + lane * workers, maps, longest, bundle)
+        looked_up = _look_up(spans, base + lane * workers, maps, bundle)
         pending = gl.where(looked_up[4] != 0, lane, 32)
         current = ptx.across_lanes("min", pending)
         record, head, wanted, loaded = _request(looked_up, current, turn, gates, group)

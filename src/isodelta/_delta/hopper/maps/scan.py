@@ -20,10 +20,10 @@ SHARED = gl.constexpr(_BARRIERS.value + 16)
 
 
 @gluon.jit
-def own_rows(base: gl.tensor, stride: gl.tensor, width: gl.constexpr, MIXED: gl.constexpr = False) -> gl.tensor:
+def _own_rows(base: gl.tensor, stride: gl.tensor, MIXED: gl.constexpr) -> gl.tensor:
     """Into a matrix of 128 rows that two neighbouring warpgroups share."""
     thread = ptx.thread_here()
-    row, column = indices(width)
+    row, column = indices(COLUMNS)
     base += stride * (16 * (thread >> 5 & 7) + _mix(thread >> 2 & 7, MIXED)) + 2 * (thread & 3)
     return base + (stride * (row & 8) + (column & ~6))
 
@@ -94,7 +94,7 @@ def _load_constant(
     constant, column = gl.zeros([64, 16], gl.float32, BLOCK), COLUMNS * gl.program_id(0)
     if wanted & (column < 128):
         at = own if BACK else maps + matrix.to(gl.int64) * (128 * 256) + column
-        constant = ptx.load_global(own_rows(at, width if BACK else 256, COLUMNS, not BACK), True)
+        constant = ptx.load_global(_own_rows(at, width if BACK else 256, not BACK), True)
     return constant
 
 
@@ -128,7 +128,7 @@ def gated_delta_scan(
             if pair < steps:
                 _request(matrix, pair)
             if pair == 1:
-                _hand_on(ptx.load_global(own_rows(start, width, COLUMNS, not BACK), True), 1 - pair)
+                _hand_on(ptx.load_global(_own_rows(start, width, not BACK), True), 1 - pair)
             constant = _load_constant(own, matrix, maps, width, pair < steps, BACK)
             for left in range(steps - pair, 0, -2):
                 whole, matrix, parity = _receive(pair, parity, BACK), matrix + 2 * stride, parity ^ 1
@@ -140,7 +140,7 @@ def gated_delta_scan(
                 state = _mapped(high, low, constant, pair)
                 if left > 1:
                     _hand_on(state, 1 - pair)
-                ptx.store_global(own_rows(own, width, COLUMNS, not BACK), state, True)
+                ptx.store_global(_own_rows(own, width, not BACK), state, True)
                 own += 2 * stride * (128 * width)
                 constant = _load_constant(own, matrix, maps, width, left > 2, BACK)
             ptx.do("bar.sync 2, 512;")
