@@ -89,30 +89,33 @@ def _value_tile(tile: Tile, work: Work, member: gl.tensor) -> Tile:
 
 @gluon.jit
 def _run_arithmetic(work: Work, own: gl.tensor, scale: gl.tensor, dtype: gl.constexpr, NORMALIZE: gl.constexpr) -> None:
+    step = 0
     for turn in range(_count_chunks(work)):
         d_q, d_k = gl.zeros([64, 128], gl.float32, BLOCK), gl.zeros([64, 128], gl.float32, BLOCK)
-        for step in range(turn * work.group, (turn + 1) * work.group):
+        for member in range(work.group):
             places.wait(HAS_GATES, step)
             places.wait(HAS_STATES, step)
             places.wait(places.HAS_U, step)
-            d_k, to_state = chunk.write_state(d_k, ptx.anew(own), turn, dtype, NORMALIZE)
+            fresh = member == 0
+            d_k, to_state = chunk.write_state(d_k, ptx.anew(own), turn, fresh, dtype, NORMALIZE)
             places.wait(places.HAS_D_OUT, step)
-            d_q, by_queries = chunk.read_state(d_q, 0, ptx.anew(own), scale, turn, dtype, NORMALIZE)
+            d_q, from_state = chunk.read_state(d_q, None, 0, ptx.anew(own), scale, turn, fresh, dtype, NORMALIZE)
             places.wait(places.HAS_D_V, step)
-            d_k, by_keys = chunk.read_state(d_k, 1, ptx.anew(own), -1.0, turn, dtype, NORMALIZE)
-            places.arrive(STATES_FREE)
-            ptx.do("bar.sync 4, 256;")
-            chunk.make_blocks(ptx.anew(own), scale, to_state, by_queries + by_keys, dtype)
+            d_k, from_state = chunk.read_state(d_k, from_state, 1, ptx.anew(own), -1.0, turn, fresh, dtype, NORMALIZE)
+            places.wait(STATES_FREE, step)
+            shares = chunk.make_blocks(ptx.anew(own), scale, to_state, from_state, dtype)
             places.arrive(BLOCKS_MADE)
             places.wait(BLOCKS_MADE, step)
-            d_q, d_k = chunk.apply_blocks(d_q, d_k, ptx.anew(own), dtype)
+            d_q, d_k = chunk.apply_blocks(d_q, d_k, ptx.anew(own), scale, shares, dtype)
             places.arrive(BLOCKS_FREE)
+            step += 1
         last = ptx.anew(own)
-        keys, queries = chunk.load_tile(1, last, dtype), chunk.load_tile(0, last, dtype)
-        places.arrive(places.K_FREE)
-        places.wait(BLOCKS_FREE, (turn + 1) * work.group - 1)
+        queries = chunk.load_tile(0, last, dtype)
+        places.wait(BLOCKS_FREE, step - 1)
         chunk.project(d_q, queries, 0, last, places.QUERIES, NORMALIZE)
         places.arrive(places.D_Q_MADE)
+        keys = chunk.load_tile(1, last, dtype)
+        places.arrive(places.K_FREE)
         chunk.project(d_k, keys, 1, last, places.D_V, NORMALIZE)
         places.arrive(places.D_K_MADE)
 
@@ -136,13 +139,6 @@ def _load(name: gl.constexpr, tile: Tile, source: gl.tensor | None = None) -> No
 
 
 @gluon.jit
-def _prefetch(name: gl.constexpr, tile: Tile) -> None:
-    text: gl.constexpr = "cp.async.bulk.prefetch.tensor.5d.L2.global [$1, {$2, $3, $4, $5, $6}];"
-    for half in gl.static_range(2):
-        ptx.do_once(text, ",l,r,r,r,r,r", (_map(name),) + _place(tile, half))
-
-
-@gluon.jit
 def _store_results(turn: gl.tensor, item: Chunk, work: Work) -> None:
     for side in gl.static_range(2):
         places.wait(places.D_Q_MADE + side, turn)
@@ -155,26 +151,22 @@ def _store_results(turn: gl.tensor, item: Chunk, work: Work) -> None:
 @gluon.jit
 def _feed(turn: gl.tensor, item: Chunk, work: Work, kept: Kept) -> None:
     """In the order in which the buffers come free."""
-    copy: gl.constexpr = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [$1], [$2], $3, [$4];"
     for member in range(work.group):
         step, tile = turn * work.group + member, _value_tile(item.tile, work, member)
         place = kept_offset(kept, item.first, item.sequence, item.number, tile.head)
         arrived = places.barrier(HAS_STATES)
         places.wait(STATES_FREE, step - 1)
         ptx.expect(arrived, 2 * CHUNK)
-        ptx.do_once(copy, ",r,l,r,r", (at(places.D_STATE), kept.d_states + place, CHUNK, arrived))
-        ptx.do_once(copy, ",r,l,r,r", (at(places.STATE), kept.states + place, CHUNK, arrived))
+        ptx.load_bytes(at(places.D_STATE), kept.d_states + place, CHUNK, arrived)
+        ptx.load_bytes(at(places.STATE), kept.states + place, CHUNK, arrived)
         places.wait(BLOCKS_MADE, step - 1)
         source, head = written_at(tile.head, work.group, _map(_D_Q), _map(_D_K), _map(_U))
         _load(_U, Tile(tile.batch_row, head, *tile[2:]), source)
-        if member == 0:  # K's buffer comes free just before it is needed
-            _prefetch(_K, item.tile)
         places.wait(BLOCKS_FREE, step - 1)
+        _load(_D_OUT, tile)
         if member == 0:
             places.wait(places.K_FREE, turn - 1)
             _load(_K, item.tile)
-        _load(_D_OUT, tile)
-        if member == 0:
             places.wait(places.D_Q_STORED, turn - 1)
             _load(_Q, item.tile)
             places.wait(places.D_K_STORED, turn - 1)
@@ -248,7 +240,7 @@ def _finish_gates(turn: gl.tensor, item: Chunk, work: Work, gates: Gates, result
         places.wait(HAS_STATES, step)
         through = _states_product(token, dtype)
         places.arrive(STATES_FREE)
-        places.wait(BLOCKS_MADE, step)
+        places.wait(places.SUMS_MADE, step)
         net, later, own = _collect(token)
         places.arrive(BLOCKS_FREE)
 

@@ -19,7 +19,6 @@ from isodelta._delta.hopper.kernel import Turn
 from isodelta._delta.hopper.states import HANDOVER_FLOATS
 
 _PACE = {1: (2.9, 2.95), 2: (1.43, 1.55), 4: (1.1, 1.1)}  # as in `shapes`
-_BACK_SHARE = 0.55  # of the teams; the sweep back is the slower
 _Sweeps = collections.namedtuple("_Sweeps", gated_delta_sweeps.arg_names[:-1])  # type: ignore[misc]
 _Gradients = collections.namedtuple("_Gradients", gated_delta_gradients.arg_names)  # type: ignore[misc]
 
@@ -69,7 +68,7 @@ def _plan(device: int, both: bool, *description: Any) -> _Plan:
     chosen = shapes.candidates(program.resident_clusters, *sizes, batch.offsets is not None, False, _PACE)
     for i, shape in enumerate(chosen):
         bundles, teams = batch.bundles // shape.team_size, max(shape.teams, 2)
-        back = min(round(teams * _BACK_SHARE), teams - 1, bundles * batch.sequences) if both else teams
+        back = min(teams - teams // 2, bundles * batch.sequences) if both else teams
         own = {"batch": batch._replace(bundles=bundles), "turn": Turn(shape.low, shape.high, i)}
         launches.append(((shape.blocks, shape.team_size, teams), sweeps._replace(forward_teams=teams - back, **own)))
     sweeping = driver.Launch(program, launches)

@@ -30,11 +30,12 @@ COLUMN_SUMS, ROW_SUMS, OWN, FROM_STATE = (gl.constexpr(512 * i) for i in range(4
 HAS_Q, HAS_K, HAS_D_OUT, HAS_D_V, HAS_U, HAS_STATES = map(gl.constexpr, range(6))
 D_Q_STORED, D_K_STORED = gl.constexpr(6), gl.constexpr(7)
 HAS_GATES = gl.constexpr(8)
-BLOCKS_MADE = gl.constexpr(9)  # and so are the sums; U and the gates are free
+BLOCKS_MADE = gl.constexpr(9)  # U and the gates are free
 K_FREE = gl.constexpr(10)
 D_Q_MADE = gl.constexpr(11)  # in Q's place
 D_K_MADE = gl.constexpr(12)  # in dV's, which the next chunk needs later than K's
-STATES_FREE, BLOCKS_FREE = gl.constexpr(13), gl.constexpr(14)
+SUMS_MADE = gl.constexpr(13)
+STATES_FREE, BLOCKS_FREE = gl.constexpr(14), gl.constexpr(15)
 
 
 @gluon.jit
