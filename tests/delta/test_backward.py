@@ -104,6 +104,28 @@ def test_small_upstream_gradients(any_kind):
         assert relative_error(a.double() / factor, b) <= 1e-3
 
 
+@pytest.mark.parametrize(("values", "seeds"), [(2.0**11, 2.0**-8), (2.0**-10, 2.0**6), (2.0**-2, 2.0**12)], ids=str)
+def test_fp16_keeps_its_digits_at_any_magnitude(fp16_kind, values, seeds):
+    """The first sequence is of ordinary size, and must not set the other's range."""
+    x, state, offsets = fp16_kind.tokens(100, 1, 2), fp16_kind.states(2, 2), [0, 30, 100]
+    d_out, d_final = upstream(x, state)
+    for t, factor in zip(
+        (x.v[0, 30:], state[1], d_out[0, 30:], d_final[1]), (values, values, seeds, seeds / 8), strict=True
+    ):
+        t *= factor
+    ours, exact = (gradients(x, offsets, state, (d_out, d_final), rule) for rule in (either_rule, exact_rule))
+    for name, a, b in zip(NAMES, ours, exact, strict=False):
+        for rows in (0, 1) if name == "state" else ((0, slice(30)), (0, slice(30, None))):
+            assert relative_error(a[rows], b[rows]) <= (3 if name == "g" else 1) * TOLERANCE[torch.float16], name
+
+
+def test_fp16_with_fused_gates_and_padding(fp16_kind):
+    x = fp16_kind.tokens(100, 1, 3)
+    g, beta = torch.randn(2, *x.g.shape, device=fp16_kind.device)
+    gates = (torch.randn(3, device=fp16_kind.device) - 3,), {"beta_scale": 1.5}
+    assert_accurate(x._replace(g=g, beta=beta), [9, 9, 90], fp16_kind.states(2, 3), slack=3, gates=gates, scale=3.0)
+
+
 @pytest.mark.parametrize("options", [{}, {"beta_scale": 2.0, "lower_bound": -5.0}], ids=["softplus", "bounded"])
 def test_fused_gates(kind, options):
     x = kind.tokens(200)

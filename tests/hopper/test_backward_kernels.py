@@ -81,9 +81,9 @@ def ragged(kind, lengths, heads, v_heads):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("v_heads", [1, 3])
+@pytest.mark.parametrize("v_heads", [1, 3, 5])
 def test_every_way_to_end_a_chunk(tuned, v_heads):
-    x, offsets, state, _ = ragged(tuned, [1, 63, 64, 65, 127, 128, 129, 193], 1, v_heads)
+    x, offsets, state, _ = ragged(tuned, [1, 63, 64, 65, 127, 128, 129, 193], 2, 2 * v_heads)
     assert_accurate(x, offsets, state)
 
 

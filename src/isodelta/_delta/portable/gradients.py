@@ -38,6 +38,14 @@ def pairings(
 
 
 @triton.jit
+def _load_states(
+    states: tl.tuple, value: tl.tensor, key: tl.tensor, K: tl.constexpr, V: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    at, inside = value[:, None] * K + key[None, :], (value[:, None] < V) & (key[None, :] < K)
+    return tl.load(states[0] + at, inside, 0.0), tl.load(states[1] + at, inside, 0.0)
+
+
+@triton.jit
 def _through_states(
     d_out: tl.tensor,
     out_stride: int,
@@ -56,19 +64,31 @@ def _through_states(
     zs, us = os, os
     for first in range(0, V, BLOCK):
         value = first + tl.arange(0, BLOCK)
-        at, inside = value[:, None] * K + key[None, :], (value[:, None] < V) & (key[None, :] < K)
-        state, d_state = tl.load(states[0] + at, inside, 0.0), tl.load(states[1] + at, inside, 0.0)
+        state, d_state = _load_states(states, value, key, K, V)
         os = product(tiles.load_rows(d_out, out_stride, tokens, value, V), state, os)
         zs = product(tiles.load_rows(z, stride, tokens, value, V), state, zs)
         us = product(tiles.load_rows(u, stride, tokens, value, V), d_state, us)
-        through += tl.sum(state.to(tl.float32) * d_state.to(tl.float32), 1)
+        through += _inner(state, d_state)
     return os, zs, us, through
+
+
+@triton.jit
+def _load_pair(scales: tl.tensor, tokens: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Triton loads single vectors in each layout that uses them, where a pair would pass through shared memory."""
+    token = tl.arange(0, TILE)
+    scales += token * tiles.SCALES
+    return tl.load(scales, token < tokens, 0.0), tl.load(scales + 1, token < tokens, 0.0)
+
+
+@triton.jit
+def _inner(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.sum(a.to(tl.float32) * b.to(tl.float32), 1)
 
 
 @triton.jit
 def _across(d_x: tl.tensor, x: tl.tensor, unit: tl.tensor) -> tl.tensor:
     """What the normalisation of whole rows leaves of their gradient."""
-    return tl.fma(x.to(tl.float32), (tl.sum(d_x * x, 1) * -unit * unit)[:, None], d_x)
+    return tl.fma(x.to(tl.float32), (_inner(d_x, x) * -unit * unit)[:, None], d_x)
 
 
 @triton.jit(do_not_specialize=range(15, 31))
@@ -111,7 +131,6 @@ def gradients(
     FINISH: tl.constexpr,
 ) -> None:
     """Turns `z` into dv. `d_q` and `d_k` have a row for each value head, which with FINISH is their result."""
-    IN_TURNS: tl.constexpr = K <= BLOCK and V <= BLOCK  # four warps lack the registers for all products at once
     head = tl.program_id(0) % v_heads
     row, start, tokens = plan.load_tile(tile_table, tl.program_id(0) // v_heads)
     if tokens == 0:
@@ -124,33 +143,52 @@ def gradients(
     v = tiles.first_row(v, (v_row, v_token, v_head), row, start, head, V)
     d_out = tiles.first_row(d_out, (out_row, out_token, out_head), row, start, head, V)
     u, z, entry = u + place * V, z + place * V, tl.program_id(0).to(tl.int64) * (K * V)
+    states = kept + entry, d_kept + entry
     key_step, value_step = tiles.dense(v_heads, K), tiles.dense(v_heads, V)
     prepared = (head * scratch_rows + row * length + start) * tiles.SCALES
     scales, extras = scales + prepared, extras + prepared
-    key_scale, query_scale = tiles.load_pair(scales + tiles.READ_SCALES, tokens)
-    strength, write_scale = tiles.load_pair(scales + tiles.OTHER_SCALES, tokens)
-    total, total_low = tiles.load_pair(extras, tokens)
-    k_unit, k_kept = tiles.load_pair(extras + 2, tokens)
-    q_factor, q_unit = tiles.load_pair(extras + 4, tokens)
+
+    # Where one block is all, everything is loaded at once. Each product then waits until its result is needed.
+    HELD: tl.constexpr = K <= BLOCK and V <= BLOCK
+    if HELD:
+        every = tl.arange(0, BLOCK)
+        o_all = tiles.load_rows(d_out, out_token, tokens, every, V)
+        u_all = tiles.load_rows(u, value_step, tokens, every, V)
+        z_all = tiles.load_rows(z, value_step, tokens, every, V)
+        v_all = tiles.load_rows(v, v_token, tokens, every, V)
+        queries, keys = tiles.load_rows(q, q_token, tokens, every, K), tiles.load_rows(k, k_token, tokens, every, K)
+        state, d_state = _load_states(states, every, every, K, V)
+    key_scale, query_scale = _load_pair(scales + tiles.READ_SCALES, tokens)
+    strength, write_scale = _load_pair(scales + tiles.OTHER_SCALES, tokens)
+    total, total_low = _load_pair(extras, tokens)
+    k_unit, k_kept = _load_pair(extras + 2, tokens)
+    q_factor, q_unit = _load_pair(extras + 4, tokens)
     k_factor = k_unit * k_kept
 
     # Between the tile's own tokens.
-    ou, zu, uo, uz = pairings(d_out, out_token, u, z, value_step, tokens, V, BLOCK)
+    if HELD:
+        terms, by_values = _inner(state, d_state), _inner(z_all, v_all)
+        tl.debug_barrier()  # all have read Z
+        tiles.store_rows(z, value_step, tokens, every, z_all * strength[:, None], V)
+        uo, uz = product(u_all, tl.trans(o_all), None), product(u_all, tl.trans(z_all), None)
+    else:
+        ou, zu, uo, uz = pairings(d_out, out_token, u, z, value_step, tokens, V, BLOCK)
     pull = -strength * k_factor
     mirrored = prepare.decay_between(-total, -total_low, uo, (j >= i) & (j < tokens), dtype) * k_unit[:, None]
     by_queries = (uo * mirrored * q_factor[None, :]).to(dtype)
     uz = (uz * (mirrored * pull[None, :])).to(dtype)
-    if IN_TURNS:
+    if HELD:
         by_queries, uz = tiles.settled(by_queries), tiles.settled(uz)
-        tl.debug_barrier()
-        ou, zu, _, _ = pairings(d_out, out_token, u, z, value_step, tokens, V, BLOCK)
+        ou, zu = product(o_all, tl.trans(u_all), None), product(z_all, tl.trans(u_all), None)
     weight = prepare.decay_between(total, total_low, ou, (i >= j) & (i < tokens), dtype) * k_unit[None, :]
     ou *= weight * q_factor[:, None]
     zu = tl.where(i > j, zu * weight, 0.0)
     by_keys = tl.where(i < j, uz, (zu * pull[:, None]).to(dtype))
-    if IN_TURNS:
+    if HELD:
         by_keys = tiles.settled(by_keys)
-    qk, kk, _, _ = pairings(q, q_token, k, k, k_token, tokens, K, BLOCK)
+        qk, kk = product(queries, tl.trans(keys), None), product(keys, tl.trans(keys), None)
+    else:
+        qk, kk, _, _ = pairings(q, q_token, k, k, k_token, tokens, K, BLOCK)
     zu *= kk
     d_strength = -k_factor * tl.sum(zu, 1)
     # Gate t scales whatever passes from before t to t or later. Summing just those terms, rather than taking a
@@ -161,19 +199,22 @@ def gradients(
 
     # Through the states.
     q_reads, k_reads, writes = tl.zeros([TILE], tl.float32), tl.zeros([TILE], tl.float32), tl.zeros([TILE], tl.float32)
-    through, states = tl.zeros([BLOCK], tl.float32), (kept + entry, d_kept + entry)
+    through = tl.zeros([BLOCK], tl.float32)
     for first_key in range(0, K, KEYS):
         key = first_key + tl.arange(0, KEYS)
-        os, zs, us, terms = _through_states(d_out, out_token, u, z, value_step, states, tokens, key, K, V, BLOCK)
-        queries, keys = tiles.load_rows(q, q_token, tokens, key, K), tiles.load_rows(k, k_token, tokens, key, K)
-        q_reads += tl.sum(os * queries, 1)
+        if HELD:
+            os = product(o_all, state, None)
+        else:
+            os, zs, us, terms = _through_states(d_out, out_token, u, z, value_step, states, tokens, key, K, V, BLOCK)
+            queries, keys = tiles.load_rows(q, q_token, tokens, key, K), tiles.load_rows(k, k_token, tokens, key, K)
+        q_reads += _inner(os, queries)
         d_x = product(ou, keys, os * query_scale[:, None])
         tiles.store_rows(d_q + place * K, key_step, tokens, key, _across(d_x, queries, q_unit) if FINISH else d_x, K)
-        if IN_TURNS:
-            _, zs, us, terms = _through_states(d_out, out_token, u, z, value_step, states, tokens, key, K, V, BLOCK)
+        if HELD:
+            zs, us = product(z_all, state, None), product(u_all, d_state, None)
         through += terms
-        k_reads += tl.sum(zs * keys, 1)
-        writes += tl.sum(us * keys, 1)
+        k_reads += _inner(zs, keys)
+        writes += _inner(us, keys)
         d_x = tl.fma(zs, (strength * key_scale)[:, None], us * write_scale[:, None])
         d_x = product(by_keys, keys, product(by_queries, queries, d_x))
         tiles.store_rows(d_k + place * K, key_step, tokens, key, _across(d_x, keys, k_unit) if FINISH else d_x, K)
@@ -184,12 +225,15 @@ def gradients(
     d_decay += tl.sum(through, 0) * tiles.load_decay(scales, tokens)
     tl.store(d_g + place + token * v_heads, d_decay, token < tokens)
 
-    tl.debug_barrier()  # all have read Z
-    for first in range(0, V, BLOCK):
-        value = first + tl.arange(0, BLOCK)
-        solved = tiles.load_rows(z, value_step, tokens, value, V).to(tl.float32)
-        d_strength += tl.sum(solved * tiles.load_rows(v, v_token, tokens, value, V), 1)
-        tiles.store_rows(z, value_step, tokens, value, solved * strength[:, None], V)
+    if HELD:
+        d_strength += by_values
+    else:
+        tl.debug_barrier()  # all have read Z
+        for first in range(0, V, BLOCK):
+            value = first + tl.arange(0, BLOCK)
+            solved = tiles.load_rows(z, value_step, tokens, value, V)
+            d_strength += _inner(solved, tiles.load_rows(v, v_token, tokens, value, V))
+            tiles.store_rows(z, value_step, tokens, value, solved * strength[:, None], V)
     tl.store(d_beta + place + token * v_heads, (d_strength + k_reads) * k_kept, token < tokens)
 
 
