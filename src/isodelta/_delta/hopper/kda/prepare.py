@@ -117,7 +117,7 @@ def measure(places: Places, scale: gl.tensor, dtype: gl.constexpr, NORMALIZE: gl
     ptx.sync_warp()
     token, column = indices(16)
     near = gl.where(token % 16 == column, (qk * q_power * k_power)[:, None], 0.0)
-    return near, (dithered(update_rows, columns, row, dtype)[:, None], readout_rows)
+    return near, (ptx.settled(dithered(update_rows, columns, row, dtype))[:, None], readout_rows)
 
 
 @gluon.jit
