@@ -78,14 +78,14 @@ class _Cut(NamedTuple):
     """A piece, in segments."""
 
     first: int
-    count: int
+    size: int
     first_map: int
     entered: bool
     left: bool
 
     @property
     def maps(self) -> int:
-        return self.count - 1 + self.left
+        return self.size - 1 + self.left
 
 
 class _Tables(NamedTuple):
@@ -132,7 +132,7 @@ def link(context: Context, v: Tensor, shared_rule: Rule, rule: Rule | None, stat
     chains = tables.chains((first, end - first - 1, first + 1) for first, end in itertools.pairwise(firsts))
     return Links(
         tables.integers(offsets),
-        tables.rows(cut.first + cut.count - 1 for cut in cuts),
+        tables.rows(cut.first + cut.size - 1 for cut in cuts),
         Across(_side(tables, leaving), _side(tables, entering), chains),
         _forward(tables, cuts, offsets, stateful),
         _backward(tables, cuts, offsets),
@@ -149,7 +149,7 @@ def _side(tables: _Tables, pieces: list[Piece]) -> Side:
 
 
 def _forward(tables: _Tables, cuts: list[_Cut], offsets: list[int], stateful: bool) -> Forward:
-    slots = [cut.first_map + i if i < cut.maps else -1 for cut in cuts for i in range(cut.count)]
+    slots = [cut.first_map + i if i < cut.maps else -1 for cut in cuts for i in range(cut.size)]
     spans = segments.spans_of([(offsets[i], offsets[i + 1]) for i, slot in enumerate(slots) if slot >= 0])
     left, openers = [cut for cut in cuts if cut.left], [i for i, cut in enumerate(cuts) if not cut.entered]
     skipped = int(not stateful)
@@ -158,15 +158,15 @@ def _forward(tables: _Tables, cuts: list[_Cut], offsets: list[int], stateful: bo
         tables.triples(spans),
         max((span[1] for span in spans), default=0),
         tables.rows(cut.first if stateful else cut.first_map for cut in left),
-        tables.summary([(cut.count - skipped, cut.first_map + skipped) for cut in left]),
+        tables.summary([(cut.size - skipped, cut.first_map + skipped) for cut in left]),
         tables.rows(cut.first for cut in cuts if cut.entered),
         (tables.rows(openers), tables.context.indices((cuts[i].first for i in openers), tables.like)),
-        tables.chains((cut.first, cut.count - 1, cut.first_map) for cut in cuts),
+        tables.chains((cut.first, cut.size - 1, cut.first_map) for cut in cuts),
     )
 
 
 def _backward(tables: _Tables, cuts: list[_Cut], offsets: list[int]) -> Backward:
-    owing, runs = [i > 0 or cut.entered for cut in cuts for i in range(cut.count)], []
+    owing, runs = [i > 0 or cut.entered for cut in cuts for i in range(cut.size)], []
     for owes, group in itertools.groupby(range(len(owing)), owing.__getitem__):
         if owes:
             run = [*group]
@@ -176,9 +176,9 @@ def _backward(tables: _Tables, cuts: list[_Cut], offsets: list[int]) -> Backward
     entered = [cut for cut in cuts if cut.entered]
     return Backward(
         runs,
-        tables.rows(cut.first + i for cut in entered for i in range(cut.count)),
-        tables.summary([(cut.count - 1, cut.first_map) for cut in entered]),
-        tables.rows(cut.first + cut.count for cut in cuts if cut.left),
-        tables.rows(cut.first + cut.count for cut in cuts if not cut.left),
+        tables.rows(cut.first + i for cut in entered for i in range(cut.size)),
+        tables.summary([(cut.size - 1, cut.first_map) for cut in entered]),
+        tables.rows(cut.first + cut.size for cut in cuts if cut.left),
+        tables.rows(cut.first + cut.size for cut in cuts if not cut.left),
         tables.chains((cut.first + 1, cut.maps - 1, cut.first_map + 1) for cut in cuts),
     )

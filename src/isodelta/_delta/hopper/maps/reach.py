@@ -82,7 +82,8 @@ def gated_delta_reach(gates: Gates, spans: Spans) -> None:
     tiles = ptx.uniform((length + 63) >> 6)
     left, spent, sums = gl.where(tiles > SHORT, tiles, 0), 0, 0
     while (left > 0) & (spent < _UNDERFLOW):
-        last, loaded, own = left - 1 - _EACH * warp, (), 0
+        last, own = left - 1 - _EACH * warp, gl.to_tensor(0)
+        loaded: gl.tuple = ()
         for i in gl.static_range(_EACH):
             rows = gl.where(last >= i, length - 64 * (last - i), 0)
             loaded += (load_gates(gates, Tile(0, head, start + 64 * (last - i), rows, False)),)

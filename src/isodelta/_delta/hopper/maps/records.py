@@ -99,8 +99,9 @@ def _store_scales(
     total, beta = ptx.load_shared(gates + 8 * row), ptx.load_shared(gates + 8 * row + 4)
     last = ptx.load_shared(gates + 8 * 63)
     log_read, length = (log_k, 1.0) if NORMALIZE else (gl.zeros_like(log_k), gl.exp2(-log_k))
-    power = prepare.key_power(log_read, beta) if dtype == gl.float16 else 0.0
+    power = gl.zeros_like(log_k)
     if dtype == gl.float16:
+        power = prepare.key_power(log_read, beta)
         ptx.do("st.global.b8 [$1], $2;", ",l,r", (at + POWERS + row, power.to(gl.int32)))
     _store_floats(vector_places(at + K_SCALE), -gl.exp2(total + log_read - power))
     _store_floats(at + DECAY + 4 * (ptx.lane() & 15), gl.exp2(last))

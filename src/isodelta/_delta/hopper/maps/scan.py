@@ -57,7 +57,8 @@ def _receive(pair: gl.tensor, parity: gl.tensor, BACK: gl.constexpr) -> gl.tenso
         at += 16 * (4 * (own & 1) + (lane >> 4) ^ 2 * (lane & 3))
         return ptx.load_shared((at ^ 4 * (row & 8) + 16 * (column & 1)) + 128 * (column & ~6))
     else:
-        row, strips = _mix(lane & 7, True), ()
+        row = _mix(lane & 7, True)
+        strips: gl.tuple = ()
         at += 128 * (16 * own + (lane >> 1 & 8) + row) + 16 * (lane >> 3 & 1 ^ row)
         like = gl.zeros([64, 8], gl.int32, BLOCK)
         for j in gl.static_range(16):
