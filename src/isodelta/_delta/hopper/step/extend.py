@@ -78,7 +78,8 @@ def _plan(device: int, *description: Any) -> _Plan:
     if mean == TILE and step.long.above != _NEVER:  # mostly long sequences, for which the forward should start soon
         first, distance = 0, sequences
     even = tokens // sequences if packed and sequences > 1 and step.long.above != _NEVER else 0
-    scouts = step.gates.channel_stride is not None and sequences > first and not drafting and step.long.above == _NEVER
+    scouts = step.gates.channel_stride is not None and sequences > first and mean == 1 and not drafting
+    scouts &= step.long.above == _NEVER
     scouted = max(sequences - 32, first - 1, 1) if scouts else _NEVER
     ahead = Lookahead(
         first, distance, multiprocessors // 2, _TURN, last_few, scouted, min(first * heads, multiprocessors), even, mean

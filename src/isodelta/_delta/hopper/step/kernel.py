@@ -105,7 +105,7 @@ def find_job(
                 _lead(sequence, batch, ahead)
                 requests.post_tokens(shared(AT), sequence, tokens, gates, batch, storage)
             if not GDN and warp == 3:
-                scout.post_arrival(index(asked.slots, sequence), watched, storage)
+                scout.post_arrival(sequence, watched, batch, asked, storage)
             if batch.offsets is not None and (warp == 1) & (place == 0):
                 requests.close_batch(tokens.out, batch, long)
             ptx.sync_warpgroup()
