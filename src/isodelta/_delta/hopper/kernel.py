@@ -122,7 +122,7 @@ def _run_chain(stretch: Stretch, states: States, half: gl.tensor, dtype: gl.cons
 
 
 @gluon.jit
-def _prepares(warp: gl.tensor, BLOCKS: gl.constexpr) -> gl.tensor:
+def prepares(warp: gl.tensor, BLOCKS: gl.constexpr) -> gl.tensor:
     if BLOCKS == KDA:
         return (warp < 8) & (gl.program_id(0) > 0)
     else:
@@ -130,28 +130,36 @@ def _prepares(warp: gl.tensor, BLOCKS: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def _run_preparer(
+def run_preparer(
     warp: gl.tensor,
+    score: gl.constexpr,
+    finish: gl.constexpr,
     tiles: gl.tensor,
-    scale: gl.tensor,
-    dtype: gl.constexpr,
-    NORMALIZE: gl.constexpr,
+    options: gl.tuple,
     BLOCKS: gl.constexpr,
 ) -> None:
-    """In a cluster four warpgroups take the tiles in turns."""
+    """`score` reads a tile's inputs, and `finish` writes its record. In a cluster four warpgroups take turns."""
     preparer = 0 if BLOCKS == 1 else (warp >> 2) - 1
     vectors = buffers.vectors_at(preparer, BLOCKS)
     for t in range(2 * preparer + (gl.program_id(0) & 1), tiles, 1 if BLOCKS == 1 else 4):
         k, q, gates = buffers.at(KEYS, t, BLOCKS), buffers.at(QUERIES, t, BLOCKS), buffers.at(GATES, t, BLOCKS)
         at = buffers.record_at(t, gl.program_id(0), BLOCKS)
         buffers.wait(KEYED, t, BLOCKS)
-        scores, rows, scales = stacked.score(k, q, gates, vectors, scale, dtype, NORMALIZE)
+        scored = score(k, q, gates, vectors, *options)
         buffers.wait(RELEASED, t - buffers.record_distances(BLOCKS)[0], BLOCKS)
-        n, p = prepare.weigh(scores, vectors)
-        stacked.store_n(at, n)
-        prepare.store_scales(at, scales, dtype, stacked.tokens())
-        stacked.finish(at, p, rows, vectors, dtype)
+        finish(at, warp, scored, vectors, *options[1:])
         ptx.arrive(buffers.barrier(PREPARED, t, BLOCKS))
+
+
+@gluon.jit
+def _make_record(
+    at: gl.tensor, warp: gl.tensor, scored: gl.tuple, vectors: gl.tensor, dtype: gl.constexpr, NORMALIZE: gl.constexpr
+) -> None:
+    scores, rows, scales = scored
+    n, p = prepare.weigh(scores, vectors)
+    stacked.store_n(at, n)
+    prepare.store_scales(at, scales, dtype, stacked.tokens())
+    stacked.finish(at, p, rows, vectors, dtype)
 
 
 @gluon.jit
@@ -238,12 +246,13 @@ def gated_delta_forward(
             ptx.take_registers(_registers(BLOCKS)[0])
             half = warp >> 2 if buffers.halves(BLOCKS) == 2 else gl.program_id(0)
             _run_chain(stretch, states, half, dtype, BLOCKS)
-        elif _prepares(warp, BLOCKS):
+        elif prepares(warp, BLOCKS):
             ptx.take_registers(_registers(BLOCKS)[1])
             if BLOCKS == KDA:
                 kda.run_preparer(warp, ptx.uniform(stretch.tiles), gates, scale, dtype, NORMALIZE)
             else:
-                _run_preparer(warp, ptx.uniform(stretch.tiles), scale, dtype, NORMALIZE, BLOCKS)
+                tiles = ptx.uniform(stretch.tiles)
+                run_preparer(warp, stacked.score, _make_record, tiles, (scale, dtype, NORMALIZE), BLOCKS)
         else:
             ptx.yield_registers(_registers(BLOCKS)[2])
             _run_copies(warp, stretch, out, gates, group, BLOCKS)

@@ -19,7 +19,6 @@ from isodelta._delta.hopper.backward import products
 from isodelta._delta.hopper.fragments import (
     ROWS,
     cut,
-    halves,
     load_rows,
     load_transposed,
     load_vector,
@@ -44,8 +43,8 @@ def floored(beta: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def _load_gates(gates: gl.tensor) -> gl.tuple:
-    at = gates + 8 * gl.arange(0, 64, ROWS)
-    return ptx.load_shared(at), floored(ptx.load_shared(at + 4)), ptx.load_shared(gates + 8 * 63)
+    total, beta, last = prepare.load_gates(gates, gl.arange(0, 64, ROWS))
+    return total, floored(beta), last
 
 
 @gluon.jit
@@ -60,7 +59,13 @@ def _measure_keys(kk: gl.tensor, gates: gl.tuple, NORMALIZE: gl.constexpr) -> gl
 
 @gluon.jit
 def score_forward(
-    k_at: gl.tensor, gates_at: gl.tensor, vectors: gl.tensor, dtype: gl.constexpr, NORMALIZE: gl.constexpr
+    k_at: gl.tensor,
+    q_at: gl.tensor,
+    gates_at: gl.tensor,
+    vectors: gl.tensor,
+    scale: gl.tensor,
+    dtype: gl.constexpr,
+    NORMALIZE: gl.constexpr,
 ) -> gl.tuple:
     """As `prepare.score`. Y is inverted directly, with the strength on its columns: a tiny beta would not survive X."""
     kk = mma.gram(mma.locate(k_at), dtype)
@@ -76,26 +81,27 @@ def score_forward(
 
 
 @gluon.jit
-def solve_forward(
-    at: gl.tensor,
-    own: gl.tensor,
-    n: gl.tensor,
-    length: gl.tensor,
-    vectors: gl.tensor,
-    dtype: gl.constexpr,
-    NORMALIZE: gl.constexpr,
-) -> gl.tuple:
-    """The strips of Y's two terms."""
+def record_forward(
+    at: gl.tensor, warp: gl.tensor, scored: gl.tuple, vectors: gl.tensor, dtype: gl.constexpr, NORMALIZE: gl.constexpr
+) -> None:
+    """Its matrices are Y's two terms."""
+    scores, length, scales = scored
+    n = prepare.weigh(scores, vectors)[0]
+    inverse.store(at, n)
+    prepare.store_scales(at, scales, gl.bfloat16)  # which has no powers for the keys
+    ptx.sync_warpgroup()
     unused, later = cut(n), ()
     high: gl.tuple = ()
     low: gl.tuple = ()
     for j in gl.static_range(3, -1, -1):
-        y, _, later = inverse.solve_strip(at, own, unused[j], later)
+        y, _, later = inverse.solve_strip(at, warp & 3, unused[j], later)
         if not NORMALIZE:
             y = y * load_vector(vectors + _COLUMNS + 64 * j, 16) * length[:, None]
         high = (narrow(y, dtype),) + high
         low = (narrow(y - widen(high[0]), dtype),) + low
-    return high, low
+    ptx.sync_warpgroup()
+    record.store_matrix(at, record.UPDATE, high)
+    record.store_matrix(at, record.READOUT, low)
 
 
 @gluon.jit
@@ -113,8 +119,7 @@ def score_back(
     ptx.pin()
     kk, qk = mma.gram(k, dtype), mma.with_rows(queries, k)
     ptx.pin()
-    left, right = halves(queries)
-    log_q = prepare.log_inverse_norm(gl.sum(prepare.four_squares(left) + prepare.four_squares(right), 1), NORMALIZE)
+    log_q = prepare.log_inverse_norm(gl.sum(prepare.squares(queries), 1), NORMALIZE)
     gates = _load_gates(gates_at)
     total, beta, _ = gates
     kk = mma.finish(kk, 1)
@@ -136,8 +141,19 @@ def score_back(
 
 
 @gluon.jit
-def store_write_back(at: gl.tensor, write: gl.tensor) -> None:
+def record_back(
+    at: gl.tensor, warp: gl.tensor, scored: gl.tuple, vectors: gl.tensor, dtype: gl.constexpr, NORMALIZE: gl.constexpr
+) -> None:
+    scores, rows, scales, write = scored
+    n, p = prepare.weigh(scores, vectors)
+    inverse.store(at, n)
+    prepare.store_scales(at, scales, gl.bfloat16)
     store_vector(at + _WRITE_BACK, write)
+    ptx.sync_warpgroup()
+    y, readout = prepare.solve(at, warp & 3, p, rows, vectors, dtype)
+    ptx.sync_warpgroup()
+    products.store_triangle(at, y)
+    products.store_triangle(at + products.TRIANGLE, readout)
 
 
 # As in `chain`, each step has a lean order for a block with two chains, and a fast one that leaves its last product

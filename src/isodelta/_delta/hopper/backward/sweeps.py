@@ -8,19 +8,9 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from isodelta._delta.hopper import buffers, copies, inverse, kernel, mma, prepare, ptx, record
+from isodelta._delta.hopper import buffers, copies, kernel, mma, ptx
 from isodelta._delta.hopper.backward import products, stages
-from isodelta._delta.hopper.buffers import (
-    GATES,
-    KEYED,
-    KEYS,
-    PREPARED,
-    QUERIES,
-    READY,
-    RELEASED,
-    STORED,
-    WRITTEN,
-)
+from isodelta._delta.hopper.buffers import READY, STORED, WRITTEN
 from isodelta._delta.hopper.copies import Gates
 from isodelta._delta.hopper.fragments import narrow
 from isodelta._delta.hopper.kernel import Turn
@@ -148,46 +138,6 @@ def _run_chain(
 
 
 @gluon.jit
-def _run_preparer(
-    warp: gl.tensor,
-    tiles: gl.tensor,
-    scale: gl.tensor,
-    dtype: gl.constexpr,
-    BACK: gl.constexpr,
-    NORMALIZE: gl.constexpr,
-    BLOCKS: gl.constexpr,
-) -> None:
-    preparer = 0 if BLOCKS == 1 else (warp >> 2) - 1
-    vectors = buffers.vectors_at(preparer, BLOCKS)
-    for t in range(2 * preparer + (gl.program_id(0) & 1), tiles, 1 if BLOCKS == 1 else 4):
-        k, q, gates = buffers.at(KEYS, t, BLOCKS), buffers.at(QUERIES, t, BLOCKS), buffers.at(GATES, t, BLOCKS)
-        at = buffers.record_at(t, gl.program_id(0), BLOCKS)
-        buffers.wait(KEYED, t, BLOCKS)
-        if BACK:
-            scores, rows, scales, write = stages.score_back(k, q, gates, vectors, scale, dtype, NORMALIZE)
-        else:
-            scores, rows, scales = stages.score_forward(k, gates, vectors, dtype, NORMALIZE)
-        buffers.wait(RELEASED, t - buffers.record_distances(BLOCKS)[0], BLOCKS)
-        n, p = prepare.weigh(scores, vectors)
-        inverse.store(at, n)
-        prepare.store_scales(at, scales, gl.bfloat16)
-        if BACK:
-            stages.store_write_back(at, write)
-            ptx.sync_warpgroup()
-            y, readout = prepare.solve(at, warp & 3, p, rows, vectors, dtype)
-            ptx.sync_warpgroup()
-            products.store_triangle(at, y)
-            products.store_triangle(at + products.TRIANGLE, readout)
-        else:
-            ptx.sync_warpgroup()
-            high, low = stages.solve_forward(at, warp & 3, n, rows, vectors, dtype, NORMALIZE)
-            ptx.sync_warpgroup()
-            record.store_matrix(at, record.UPDATE, high)
-            record.store_matrix(at, record.READOUT, low)
-        ptx.arrive(buffers.barrier(PREPARED, t, BLOCKS))
-
-
-@gluon.jit
 def _store_result(t: gl.tensor, tile: Tile, back: gl.tensor, group: gl.tensor, BLOCKS: gl.constexpr) -> None:
     target, head = written_at(tile.head, group, _map(_D_Q), _map(_D_K), _map(_U))
     place = Tile(tile.batch_row, gl.where(back, tile.head, head), *tile[2:])
@@ -268,12 +218,17 @@ def gated_delta_sweeps(
                 _run_chain(stretch, both, d_states, kept, half, True, BLOCKS)
             else:
                 _run_chain(stretch, both, states, kept, half, False, BLOCKS)
-        elif (warp >= 4) & (warp < 12) & (gl.program_id(0) >= BLOCKS - 2):
+        elif kernel.prepares(warp, BLOCKS):
             ptx.take_registers(_registers(BLOCKS)[1])
+            tiles = ptx.uniform(stretch.tiles)
             if back:
-                _run_preparer(warp, ptx.uniform(stretch.tiles), scale, dtype, True, NORMALIZE, BLOCKS)
+                kernel.run_preparer(
+                    warp, stages.score_back, stages.record_back, tiles, (scale, dtype, NORMALIZE), BLOCKS
+                )
             else:
-                _run_preparer(warp, ptx.uniform(stretch.tiles), scale, dtype, False, NORMALIZE, BLOCKS)
+                kernel.run_preparer(
+                    warp, stages.score_forward, stages.record_forward, tiles, (scale, dtype, NORMALIZE), BLOCKS
+                )
         else:
             ptx.yield_registers(_registers(BLOCKS)[2])
             _run_copies(warp, stretch, back, both, gates, group, BLOCKS)
