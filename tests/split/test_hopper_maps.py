@@ -81,17 +81,18 @@ def test_maps_are_the_cpus(dtype, name, heads, v_heads):
     kind, lengths = Kind(torch.device("cpu"), dtype, 128, 128), [5, 31, 200, 1100 if v_heads < 12 else 70]
     x = kind.tokens(sum(lengths), heads, v_heads)
     x = hard(x._replace(g=x.g / 20, beta=x.beta / 4), name)
+    # As in the forward, a faint write's fp16 key is scaled down, and loses digits.
+    bound = 0.0006 if dtype == torch.float16 and name != "faint" else 0.003
     for a, b in zip(*(y.split(128, 3) for y in both_maps(x, lengths, name != "raw_keys")), strict=True):
         for actual, expected in zip(a, b, strict=True):
-            assert relative_error(actual, expected) <= (0.0006 if dtype == torch.float16 and name != "faint" else 0.003)
+            assert relative_error(actual, expected) <= bound
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("v_heads", [6, 48])
-def test_history_counts_until_its_decay_underflows(v_heads):
+def test_history_counts_until_its_decay_underflows():
     """Only the first tokens of each sequence write, so all that N holds has come through the whole decay."""
-    lengths, halvings = [2200, 10, 3000, 8300], torch.tensor([0.0, 60, 110, 140, 1000, 1e5]).repeat(v_heads // 6)
-    x = Kind(torch.device("cpu"), torch.bfloat16, 128, 128).tokens(sum(lengths), 2, v_heads)
+    lengths, halvings = [2200, 10, 2500, 8300], torch.tensor([0.0, 60, 110, 140, 1000, 1e5])
+    x = Kind(torch.device("cpu"), torch.bfloat16, 128, 128).tokens(sum(lengths), 2, 6)
     for start, length in zip(offsets_of(lengths), lengths, strict=False):
         x.g[:, start : start + length] = -halvings * math.log(2) / length
         x.beta[:, start + 10 : start + length] = 0

@@ -96,8 +96,7 @@ def _store_scales(
 ) -> gl.tuple:
     """Returns each row's strength, and the scales of the rows and columns of `update`."""
     row = gl.arange(0, 64, ROWS)
-    total, beta = ptx.load_shared(gates + 8 * row), ptx.load_shared(gates + 8 * row + 4)
-    last = ptx.load_shared(gates + 8 * 63)
+    total, beta, last = prepare.load_gates(gates, row)
     log_read, length = (log_k, 1.0) if NORMALIZE else (gl.zeros_like(log_k), gl.exp2(-log_k))
     power = gl.zeros_like(log_k)
     if dtype == gl.float16:
