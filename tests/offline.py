@@ -36,7 +36,7 @@ def compiling_for(target):
     """Inside, a `Launcher` given CPU tensors compiles its kernel and runs nothing. Yields the compiled kernels."""
     kernels = []
 
-    def compile_only(launcher, grid, *arguments, **options):
+    def compile_only(launcher, grid, *arguments, reserve=0, **options):
         kernels.append(launcher.kernel.warmup(*arguments, grid=grid, enable_fp_fusion=False, **options))
 
     with (

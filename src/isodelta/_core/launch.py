@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from triton.compiler import make_backend
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from isodelta._core import plans
+from isodelta._core import cuda, plans
 
 _compiled: dict[tuple[Any, ...], Any] = {}
 _AMD = torch.version.hip is not None  # there Triton also specialises on whether 32-bit offsets reach all of a storage
@@ -29,6 +30,8 @@ class Launcher:
     `num_warps`. The first argument is a tensor, and names the device. Multiplies and adds are never fused, since
     the compiler would choose where: write `tl.fma`.
 
+    `reserve` adds that many bytes of shared memory, for `staging.reserved`. It must follow from the constexprs.
+
     List lengths and counts in the kernel's `do_not_specialize`, or 1 and multiples of 16 each compile again.
     """
 
@@ -43,7 +46,7 @@ class Launcher:
             if not (p.is_constexpr or p.annotation_type == "fp32" or (p.do_not_specialize and _is_integer(p)))
         ]
 
-    def __call__(self, grid: tuple[int, int, int], *arguments: Any, **options: Any) -> None:
+    def __call__(self, grid: tuple[int, int, int], *arguments: Any, reserve: int = 0, **options: Any) -> None:
         if 0 in grid:
             return
         device = arguments[0].get_device()
@@ -74,14 +77,28 @@ class Launcher:
         elsewhere = device != torch._C._cuda_getDevice()
         if launched := compiled is None or elsewhere:
             with torch.cuda.device(device), turn_to_compile(lookup):
+                if reserve:
+                    _reserve(self.kernel.warmup(*arguments, grid=grid, enable_fp_fusion=False, **options), reserve)
                 compiled = _compiled[lookup] = self.kernel[grid](*arguments, enable_fp_fusion=False, **options)
         if elsewhere or _AMD:
             plans.refuse()
+        elif plans.is_recording() and not maps:
+            plans.note(*cuda.repeater(compiled, device, grid, values))
         values[:0] = *grid, None, compiled.function, compiled.packed_metadata, None, None, None
         launch = functools.partial(_launch, compiled.run, device, maps)
-        plans.note(launch, values)
+        if maps:
+            plans.note(launch, values)
         if not launched:
             launch(values)
+
+
+def _reserve(compiled: Any, size: int) -> None:
+    """Add to a kernel's shared memory, once, before it is loaded."""
+    if compiled.module is None:
+        metadata = compiled.metadata = compiled.metadata._replace(
+            shared=-(-compiled.metadata.shared // 128) * 128 + size
+        )
+        compiled.packed_metadata = make_backend(metadata.target).pack_metadata(metadata)
 
 
 def _launch(run: Any, device: int, maps: list[tuple[int, dict[str, Any]]], values: list[Any]) -> None:

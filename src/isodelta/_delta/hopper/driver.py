@@ -19,7 +19,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from isodelta._core import plans
+from isodelta._core import cuda, plans
 from isodelta._core.launch import turn_to_compile
 from isodelta._delta.hopper import releases
 from isodelta._delta.hopper.fragments import WARPS
@@ -34,7 +34,7 @@ _POINTERS = {
 # Only the kernel's own PTX reads a tensor map, so any descriptor type serves to reserve its 128 bytes.
 _TENSOR_MAP = "tensordesc<bf16[64],NVMMASharedLayout(swizzle_byte_width=0, element_bitwidth=16, rank=1)>"
 # From cuda.h.
-_MAX_DYNAMIC_SHARED, _CLUSTER_DIMENSION, _PROGRAMMATIC_SERIALIZATION = 8, 4, 6
+_MAX_DYNAMIC_SHARED, _CLUSTER_DIMENSION = 8, 4
 _UINT16, _SWIZZLE_128, _PROMOTE_128 = 1, 3, 2
 
 
@@ -129,59 +129,36 @@ class Variant:
 
 
 @functools.cache
-def _cuda() -> ctypes.CDLL:
-    return ctypes.CDLL("libcuda.so.1")
-
-
-def _check(status: int) -> None:
-    if status:
-        text = ctypes.c_char_p()
-        _cuda().cuGetErrorString(status, byref(text))
-        raise RuntimeError(f"CUDA driver error {status}: {(text.value or b'').decode()}")
-
-
-@functools.cache
 def _context(device: int) -> c_void_p:
     """The one that torch uses."""
     handle, context = c_int(), c_void_p()
-    _check(_cuda().cuDeviceGet(byref(handle), device))
-    _check(_cuda().cuDevicePrimaryCtxRetain(byref(context), handle))
+    cuda.check(cuda.library().cuDeviceGet(byref(handle), device))
+    cuda.check(cuda.library().cuDevicePrimaryCtxRetain(byref(context), handle))
     return context
 
 
 @contextlib.contextmanager
 def _current(device: int) -> Iterator[None]:
-    _check(_cuda().cuCtxPushCurrent_v2(_context(device)))
+    cuda.check(cuda.library().cuCtxPushCurrent_v2(_context(device)))
     try:
         yield
     finally:
-        _cuda().cuCtxPopCurrent_v2(None)
+        cuda.library().cuCtxPopCurrent_v2(None)
 
 
 def _load(compiled: Any, device: int, shared: int) -> c_void_p:
     module, function = c_void_p(), c_void_p()
     with _current(device):
-        _check(_cuda().cuModuleLoadData(byref(module), compiled.asm["cubin"]))
-        _check(_cuda().cuModuleGetFunction(byref(function), module, compiled.name.encode()))
-        _check(_cuda().cuFuncSetAttribute(function, _MAX_DYNAMIC_SHARED, shared))
+        cuda.check(cuda.library().cuModuleLoadData(byref(module), compiled.asm["cubin"]))
+        cuda.check(cuda.library().cuModuleGetFunction(byref(function), module, compiled.name.encode()))
+        cuda.check(cuda.library().cuFuncSetAttribute(function, _MAX_DYNAMIC_SHARED, shared))
     return function
 
 
-class _Config(ctypes.Structure):
-    _fields_ = (
-        ("grid", c_uint * 3),
-        ("block", c_uint * 3),
-        ("shared", c_uint),
-        ("stream", c_void_p),
-        ("attributes", ctypes.c_char_p),
-        ("attribute_count", c_uint),
-    )
-
-
-def _config(variant: Variant, grid: tuple[int, int, int], shared: int) -> _Config:
+def _config(variant: Variant, grid: tuple[int, int, int], shared: int) -> cuda.Config:
     """Clusters lie along the grid's first axis, and the kernel may start before the previous one has ended."""
-    attributes = struct.pack("<i4xi60xi4x3I52x", _PROGRAMMATIC_SERIALIZATION, 1, _CLUSTER_DIMENSION, grid[0], 1, 1)
-    return _Config(grid, (32 * variant.warps, 1, 1), shared, None, attributes, 1 + variant.clustered)
+    attributes = struct.pack("<i4xi60xi4x3I52x", cuda.PROGRAMMATIC_SERIALIZATION, 1, _CLUSTER_DIMENSION, grid[0], 1, 1)
+    return cuda.Config(grid, (32 * variant.warps, 1, 1), shared, None, attributes, 1 + variant.clustered)
 
 
 class Program:
@@ -201,7 +178,7 @@ class Program:
         """It varies between cards of one model, whose SMs are grouped differently."""
         count, config = c_int(), _config(self.variant, (blocks, 1, 1), self.shared[blocks])
         with _current(self.device):
-            _check(_cuda().cuOccupancyMaxActiveClusters(byref(count), self.functions[blocks], byref(config)))
+            cuda.check(cuda.library().cuOccupancyMaxActiveClusters(byref(count), self.functions[blocks], byref(config)))
         return count.value
 
 
@@ -240,9 +217,9 @@ class Launch:
 
     def __call__(self, addresses: Sequence[int]) -> None:
         plans.note(self, addresses)
-        cuda, stream = _cuda(), torch._C._cuda_getCurrentRawStream(self._device)
+        driver, stream = cuda.library(), torch._C._cuda_getCurrentRawStream(self._device)
         with self._lock:
-            _check(cuda.cuCtxPushCurrent_v2(self._context))
+            cuda.check(driver.cuCtxPushCurrent_v2(self._context))
             try:
                 self._pack(self._addresses, 0, *addresses)
                 for i, (tensor_map, cell) in enumerate(self._maps):
@@ -251,9 +228,9 @@ class Launch:
                         self._mapped[i] = address
                 for config, reference, function, parameters in self._kernels:
                     config.stream = stream
-                    _check(cuda.cuLaunchKernelEx(reference, function, parameters, None))
+                    cuda.check(driver.cuLaunchKernelEx(reference, function, parameters, None))
             finally:
-                cuda.cuCtxPopCurrent_v2(None)
+                driver.cuCtxPopCurrent_v2(None)
 
 
 def _point(tensor_map: TensorMap, cell: c_void_p, address: int, *, first: bool) -> None:
@@ -261,7 +238,7 @@ def _point(tensor_map: TensorMap, cell: c_void_p, address: int, *, first: bool) 
     if first:
         sizes, strides = (c_uint64 * rank)(*tensor_map.sizes), (c_uint64 * rank)(*tensor_map.strides)
         box, steps = (c_uint * rank)(64, sizes[1], *[1] * (rank - 2)), (c_uint * rank)(*[1] * rank)
-        encode = _cuda().cuTensorMapEncodeTiled
-        _check(encode(cell, _UINT16, rank, start, sizes, strides, box, steps, 0, _SWIZZLE_128, _PROMOTE_128, 0))
+        encode = cuda.library().cuTensorMapEncodeTiled
+        cuda.check(encode(cell, _UINT16, rank, start, sizes, strides, box, steps, 0, _SWIZZLE_128, _PROMOTE_128, 0))
     else:
-        _check(_cuda().cuTensorMapReplaceAddress(cell, start))
+        cuda.check(cuda.library().cuTensorMapReplaceAddress(cell, start))
