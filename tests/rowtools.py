@@ -42,7 +42,6 @@ def kernels_on_cpu_tensors():
 @pytest.fixture(autouse=INTERPRETED)
 def interpreted(monkeypatch):
     """Also a memory checker: each load and store must lie between the first and last element of one argument."""
-    from triton.language import uint32
     from triton.runtime.interpreter import InterpreterBuilder
 
     from isodelta._core.launch import Launcher
@@ -63,9 +62,7 @@ def interpreted(monkeypatch):
             touched = pointers.data[mask.data]
             if touched.size:
                 low, high = touched.min(), touched.max()
-                slack = 15 if pointers.get_element_ty() == uint32 else 0  # a norm's aligned vectors of 16-bit values
-                inside = (first & ~slack <= low and high <= last | slack for first, last in spans)
-                assert any(inside), "an access is out of bounds"
+                assert any(first <= low and high <= last for first, last in spans), "an access is out of bounds"
             return original(builder, pointers, *rest)
 
         return access
@@ -101,7 +98,7 @@ def planning_for(target):
     recent = target in ("sm_90", "sm_100")
     with (
         mock.patch("isodelta._core.launch.from_hopper_on", lambda _: recent),
-        mock.patch.object(tiling, "_resources", lambda _: (SHARED_BYTES[target], 132 * recent)),
+        mock.patch.object(tiling, "_shared_bytes", lambda _: SHARED_BYTES[target]),
         mock.patch.object(tiling, "forward", tiling.forward.__wrapped__),
         mock.patch.object(tiling, "backward", tiling.backward.__wrapped__),
         mock.patch.object(gpu, "_plan", gpu._plan.__wrapped__),

@@ -32,6 +32,7 @@ LAYERS = [
 FAMILY_LAYERS = [
     [],
     ["kernels"],
+    ["staged"],
     ["cpu", "gpu", "portable"],
     ["hopper"],  # KDA's tuned backward keeps the portable sweeps
     ["cpu_backward"],

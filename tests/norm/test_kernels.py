@@ -28,7 +28,7 @@ def test_compiles(target):
     def calls():
         for name, width, dtype in [
             ("silu", 128, torch.bfloat16),
-            ("no_residual", 1001, torch.float16),
+            ("no_residual", 1031, torch.float16),
             ("residual_tree", 16_384, torch.float32),
             ("add", 70_000, torch.bfloat16),
         ]:
@@ -36,7 +36,8 @@ def test_compiles(target):
             with_gradients(NORMS[name], tensors + weights, cotangents)
 
     names = {"forward", "backward", "sum_squares", "add_chunks", "add_shares"}
-    assert compiled_names(target, calls) == names | (set() if target in ("sm_90", "sm_100") else {"sum_products"})
+    wide = {"staged_forward", "staged_backward"} if target in ("sm_90", "sm_100") else {"sum_products"}
+    assert compiled_names(target, calls) == names | wide
 
 
 @pytest.mark.gpu

@@ -11,7 +11,6 @@ from rowtools import DTYPES, HALF, INTERPRETED, assert_accurate, assert_all_same
 
 import isodelta
 from isodelta import reference
-from isodelta._core import plans
 from isodelta._norm import api
 
 WIDTHS = [2, 100, 128, 1001, 5120, 40_000]
@@ -94,42 +93,11 @@ def test_the_pairwise_tree(width, kernel_device):
     assert_same_bits(scales, totals.rsqrt() if x.is_cuda else torch.from_numpy(1 / totals.numpy() ** 0.5))
 
 
-def retile(monkeypatch, **changes):
-    from isodelta._norm import tiling
-
-    monkeypatch.setattr(tiling, "backward", lambda *call, plan=tiling.backward: replace(plan(*call), **changes))
-    plans.forget()
-
-
-@pytest.mark.parametrize("patience", [0] if INTERPRETED else [0, 64])
-def test_exchanging_sums_changes_no_bit(kernel_device, patience, monkeypatch):
-    """Without patience a program does the sums of any that is late, as when they cannot all run together."""
-    norm, results = NORMS["add"], []
-    tensors, weights, cotangents = norm.inputs((2 if INTERPRETED else 300, 16_392), HALF, kernel_device)
-    tensors[0][0] = torch.nan
-    for exchanges in (False, True):
-        retile(monkeypatch, exchanges=exchanges, patience=patience, lanes=1 if INTERPRETED else 50)
-        results.append(with_gradients(norm, tensors + weights, cotangents))
-    assert results[1][2][1:].isfinite().all()
-    assert_all_same(*results)
-
-
-@pytest.mark.parametrize("width", [4099] if INTERPRETED else [1031, 2050, 4099])
-def test_rows_at_every_alignment(device, width):
-    norm = NORMS["rms" if width > 4096 else "silu"]
-    tensors, weights, cotangents = norm.inputs((9, width), HALF, device)
-    for x in tensors + cotangents:
-        x[0] = torch.nan
-    whole = norm.per_row(tensors, weights, cotangents)
-    for row in (1, 2, 4, 7) if INTERPRETED else range(1, 9):
-        alone = norm.per_row([x[row].clone() for x in tensors], weights, [dy[row].clone() for dy in cotangents])
-        assert all(result.isfinite().all() for result in alone)
-        assert_all_same(alone, [result[row] for result in whole])
-
-
 def test_the_weights_gradient_over_many_rows(device, monkeypatch):
     if INTERPRETED:
-        retile(monkeypatch, lanes=3)
+        from isodelta._norm import tiling
+
+        monkeypatch.setattr(tiling, "backward", lambda *call, plan=tiling.backward: replace(plan(*call), lanes=3))
     norm = NORMS["silu"]
     tensors, weights, cotangents = norm.inputs((150 if INTERPRETED else 20_001, 128), HALF, device)
     inputs = [*tensors, weights[0].float()]

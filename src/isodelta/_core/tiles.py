@@ -32,12 +32,27 @@ def columns(x: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _tree(terms: tl.tuple) -> tl.tensor:
+def stacked(values: tl.tuple) -> tl.tensor:
+    """The inverse of `columns`, for two or more."""
+    if len(values) == 2:
+        result = tl.join(values[0], values[1])
+    else:
+        evens: tl.tuple = ()
+        odds: tl.tuple = ()
+        for i in tl.static_range(0, len(values), 2):
+            evens, odds = evens + (values[i],), odds + (values[i + 1],)
+        result = tl.reshape(tl.join(stacked(evens), stacked(odds)), (values[0].shape[0], len(values)))
+    return result
+
+
+@triton.jit
+def tree(terms: tl.tuple) -> tl.tensor:
+    """The pairwise sum of a power of two of them."""
     HALF: tl.constexpr = len(terms) // 2
     if HALF == 0:
         total = terms[0]
     else:
-        total = _tree(terms[:HALF]) + _tree(terms[HALF:])
+        total = tree(terms[:HALF]) + tree(terms[HALF:])
     return total
 
 
@@ -60,13 +75,13 @@ def pairwise_sum(x: tl.tensor, VECTOR: tl.constexpr, GATHERED: tl.constexpr = 32
     HELD: tl.constexpr = min(x.shape[1], VECTOR)
     LANES: tl.constexpr = min(x.shape[1] // HELD, 32)
     # Within threads, within warps, then across them. Narrow loads spread neighbours, which the first stage gathers.
-    threads = _tree(columns(tl.reshape(x, (x.numel // HELD, HELD))))
+    threads = tree(columns(tl.reshape(x, (x.numel // HELD, HELD))))
     warps = add_neighbours(tl.reshape(threads, (threads.numel // LANES, LANES)))
     warps = tl.reshape(warps, (M, warps.numel // M))
     if warps.shape[1] > 1 and warps.numel > GATHERED:
         total = add_neighbours(warps)
     else:
-        total = _tree(columns(warps))[:, None]
+        total = tree(columns(warps))[:, None]
     return total
 
 
@@ -112,8 +127,9 @@ def prefetch_lines(pointers: tl.tensor, mask: tl.tensor) -> None:
 
 @triton.jit
 def prefetch_stretch(start: tl.tensor, count: tl.tensor) -> None:
-    """`count` elements, by one thread of the program."""
+    """The whole vectors among `count` elements, by one thread of the program."""
     CODE: tl.constexpr = """{ .reg .pred p; mov.u32 $0, %tid.x; setp.eq.u32 p, $0, 0; setp.gt.and.s32 p, $2, 0, p;
         @p cp.async.bulk.prefetch.L2.global [$1], $2; }"""
-    size = count * (start.dtype.element_ty.primitive_bitwidth // 8) & -16
-    tl.inline_asm_elementwise(CODE, "=&r,l,r", [start.to(tl.int64) & -16, size], tl.int32, is_pure=False, pack=1)
+    skip = -start.to(tl.int64).to(tl.int32) & 15
+    size = count * (start.dtype.element_ty.primitive_bitwidth // 8) - skip & -16
+    tl.inline_asm_elementwise(CODE, "=&r,l,r", [start.to(tl.int64) + skip, size], tl.int32, is_pure=False, pack=1)

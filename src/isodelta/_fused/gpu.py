@@ -90,7 +90,7 @@ def backward(
     plan = _plan(channels, unit, norm.dense(*inputs[::3]), x.dtype, x.device)
     turning = rope.plan_for(tables[0].shape[1], tables[2].shape[1], channels, unit, True)
     lanes = min(triton.cdiv(count, plan.rows), plan.lanes)
-    dx, dweight, shares = rows.fresh(x), rows.fresh(weight), x.new_empty((lanes, channels), dtype=torch.float32)
+    dx, dweight, shares = rows.fresh(x), rows.fresh(weight), norm.new_shares(x, lanes, plan)
     rotate_backward(
         (lanes, 1, 1), *inputs, *(constant.contiguous() for constant in (*tables, weight)), dx, shares,
         count, group, *x.shape[1:5], float(channels), eps, q_scale, plan, turning, **plan.options,

@@ -6,7 +6,9 @@ from torch import Tensor
 
 from isodelta._core import rows
 from isodelta._norm import kernels, tiling
-from isodelta._norm.tiling import Plan
+from isodelta._norm.staged.backward import MISSING, staged_backward
+from isodelta._norm.staged.forward import staged_forward
+from isodelta._norm.tiling import Plan, Staged
 
 
 def dense(*tensors: Tensor | None) -> bool:
@@ -40,21 +42,27 @@ def forward(
     width = shape[-1]
     count = x.numel() // width
     group, unit, inputs = rows.locate(shape, x, other)
-    dtypes = x.dtype, (x if weight is None else weight).dtype
-    plan = tiling.forward(kind, family, zero_centered, width, unit, dense(*inputs[::3]), *dtypes, x.device)
+    dtypes = tuple((x if tensor is None else tensor).dtype for tensor in (x, other, weight, y))
+    plan = tiling.forward(kind, family, zero_centered, width, unit, dense(*inputs[::3]), dtypes, x.device)
     grid = (-(-count // plan.rows) * plan.blocks, 1, 1)
     weight = None if weight is None else weight.contiguous()
     divisor = 1.0 if kind == "l2" else float(width)
-    totals = None
+    numbers, totals = (count, group, divisor, eps, plan), None
     if plan.blocks > 1:
         sums = _chunk_sums(x, count, plan)
         first = inputs if kind == "add" else (*inputs[:3], None, 0, 0)
-        kernels.sum_squares(grid, *first, summed, sums, count, group, plan, num_warps=plan.warps)
+        if isinstance(plan, Staged):
+            staged_forward(grid, *first, *[None] * 5, sums, *numbers, **plan.options)
+        else:
+            kernels.sum_squares(grid, *first, summed, sums, count, group, plan, num_warps=plan.warps)
+            if kind == "add":
+                (group, _, inputs), summed = rows.locate(shape, summed, None), None
+                inputs[1], numbers = width // unit, (count, group, *numbers[2:])
         totals = _totals(sums)
-        if kind == "add":
-            (group, _, inputs), summed = rows.locate(shape, summed, None), None
-            inputs[1] = width // unit
-    kernels.forward(grid, *inputs, weight, y, summed, scales, totals, count, group, divisor, eps, plan, **plan.options)
+    if isinstance(plan, Staged):
+        staged_forward(grid, *inputs, weight, y, summed, scales, totals, None, *numbers, **plan.options)
+    else:
+        kernels.forward(grid, *inputs, weight, y, summed, scales, totals, *numbers, **plan.options)
 
 
 def backward(
@@ -75,25 +83,30 @@ def backward(
     plan = tiling.backward(kind, zero_centered, width, unit, dense(*inputs[::3]), widest, x.device)
     inputs += (None if weight is None else weight.contiguous(), scales)
     tiles = triton.cdiv(count, plan.rows)
-    sums = totals = None
-    if plan.exchanges:
-        sums = x.new_full((count, plan.blocks), kernels.MISSING.value, dtype=torch.int32).view(torch.float32)
+    lanes = min(tiles, plan.lanes) if dweight is not None or plan.ahead or isinstance(plan, Staged) else tiles
+    shares = dweight if dweight is None or plan.lanes == 1 else new_shares(x, lanes, plan)
+    sums = None
+    if plan.blocks > 1 and isinstance(plan, Staged):
+        sums = x.new_full((count, plan.blocks), MISSING.value, dtype=torch.int32).view(torch.float32)
     elif plan.blocks > 1:
         chunks = _chunk_sums(x, count, plan)
         kernels.sum_products((tiles * plan.blocks, 1, 1), *inputs, chunks, count, group, plan, num_warps=plan.warps)
-        totals = _totals(chunks)
-    lanes = min(tiles, plan.lanes) if dweight is not None or plan.ahead or plan.exchanges else tiles
-    shares = None if dweight is None else x.new_empty((lanes, width), dtype=torch.float32)
+        sums = _totals(chunks)
     divisor = 1.0 if kind in ("l2", "unit") else float(width)
-    kernels.backward(
-        (lanes * plan.blocks, 1, 1), *inputs, dx, dgate, shares, totals, sums, count, group, divisor, plan,
-        **plan.options,
-    )  # fmt: skip
-    if shares is not None and dweight is not None:
+    (staged_backward if isinstance(plan, Staged) else kernels.backward)(
+        (lanes * plan.blocks, 1, 1), *inputs, dx, dgate, shares, sums, count, group, divisor, plan, **plan.options
+    )
+    if shares is not None and dweight is not None and shares is not dweight:
         add_shares(shares, dweight)
 
 
+def new_shares(x: Tensor, lanes: int, plan: Plan) -> Tensor:
+    """For each lane's share of the weight's gradient."""
+    return x.new_empty((lanes, plan.pitch), dtype=torch.float32)
+
+
 def add_shares(shares: Tensor, dweight: Tensor) -> None:
-    lanes, width = shares.shape
-    columns = 32 if width <= 16384 else 512  # wide rows leave few shares
-    kernels.add_shares((triton.cdiv(width, columns), 1, 1), shares, dweight, lanes, width, 4096 // columns, columns)
+    (lanes, pitch), width = shares.shape, len(dweight)
+    columns = 8 if width <= 1024 else 32 if width <= 16384 else 512  # wide rows leave few shares
+    grid = (triton.cdiv(width, columns), 1, 1)
+    kernels.add_shares(grid, shares, dweight, lanes, width, pitch, 4096 // columns, columns)

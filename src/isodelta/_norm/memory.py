@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 from isodelta._core import tiles
+from isodelta._norm import stages
 
 
 @triton.jit
@@ -51,65 +52,8 @@ def _starts(source: tl.tuple, where: tl.tuple, PLAN: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def load(source: tl.tuple, where: tl.tuple, PLAN: tl.constexpr) -> tl.tensor:
-    return unpack(fetch(source, where, PLAN), where, PLAN)
-
-
-@triton.jit
-def fetch(source: tl.tuple, where: tl.tuple, PLAN: tl.constexpr) -> tl.tuple:
-    """Issue a tile's loads. A 16-bit row that may start anywhere is best read as the aligned vectors that hold it."""
-    starts = _starts(source, where, PLAN)
-    if PLAN.realign and starts.dtype.element_ty.primitive_bitwidth == 16:
-        fetched = _vectors(starts, where[2], _span(where[1], PLAN), PLAN.block)
-    else:
-        fetched = (tl.load(starts + columns(PLAN), where[3], other=0.0),)
-    return fetched
-
-
-@triton.jit
-def unpack(fetched: tl.tuple, where: tl.tuple, PLAN: tl.constexpr) -> tl.tensor:
     """The tile in fp32, with zeros outside."""
-    if len(fetched) == 1:
-        values = fetched[0].to(tl.float32)
-    else:
-        values = tl.where(where[3], _realigned(fetched[0], fetched[1], fetched[2]).to(tl.float32), 0.0)
-    return values
-
-
-@triton.jit
-def _vectors(starts: tl.tensor, exists: tl.tensor, span: tl.tensor, BLOCK: tl.constexpr) -> tl.tuple:
-    """For each eight values, the two vectors that hold them. No vector is read that holds nothing of the row."""
-    address = starts.to(tl.int64)
-    skew = (address & 15).to(tl.int32)
-    first = (address - skew).to(tl.pointer_type(tl.uint32))
-    pointers = first[:, :, None] + tl.reshape(tl.arange(0, BLOCK // 2), (1, BLOCK // 8, 4))
-    pointers = tl.max_contiguous(tl.multiple_of(pointers, [16, 16, 16]), [1, 1, 4])
-    ahead = (tl.where(exists, skew + 2 * span, 0) - 16 * tl.arange(0, BLOCK // 8)[None, :])[:, :, None]  # in bytes
-    return tl.load(pointers, ahead > 0), tl.load(pointers + 4, ahead > 16), starts
-
-
-@triton.jit
-def _realigned(low: tl.tensor, high: tl.tensor, starts: tl.tensor) -> tl.tensor:
-    ROWS: tl.constexpr = low.shape[0]
-    BLOCK: tl.constexpr = low.shape[1] * 8
-    VECTORS: tl.constexpr = ROWS * BLOCK // 8
-    words = tiles.columns(tl.reshape(low, (VECTORS, 4))) + tiles.columns(tl.reshape(high, (VECTORS, 4)))
-    skew = (starts.to(tl.int64) & 15).to(tl.int32)
-    skew = tl.reshape(tl.broadcast_to(skew, (ROWS, BLOCK // 8)), (VECTORS,))
-    words = _skip(_skip(words, (skew & 8) != 0, 2), (skew & 4) != 0, 1)
-    pairs: tl.tuple = ()
-    for i in tl.static_range(4):
-        pairs += (((words[i + 1].to(tl.uint64) << 32 | words[i]) >> (skew & 2) * 8).to(tl.uint32),)
-    joined = tl.join(tl.join(pairs[0], pairs[2]), tl.join(pairs[1], pairs[3]))
-    halves = tl.join(joined.to(tl.uint16), (joined >> 16).to(tl.uint16))
-    return tl.reshape(halves, (ROWS, BLOCK)).to(starts.dtype.element_ty, bitcast=True)
-
-
-@triton.jit
-def _skip(words: tl.tuple, wanted: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
-    rest: tl.tuple = ()
-    for i in tl.static_range(len(words) - COUNT):
-        rest += (tl.where(wanted, words[i + COUNT], words[i]),)
-    return rest
+    return tl.load(_starts(source, where, PLAN) + columns(PLAN), where[3], other=0.0).to(tl.float32)
 
 
 @triton.jit
@@ -137,7 +81,5 @@ def factors(weight: tl.tensor | None, block: tl.tensor, PLAN: tl.constexpr) -> t
         column = columns(PLAN)
         if PLAN.spread:  # loaded in the tile's layout, it needs no exchange
             column = tl.broadcast_to(column, (PLAN.rows, PLAN.block))
-        values = tl.load(weight + left + column, column < _span(left, PLAN), other=0.0).to(tl.float32)
-        if PLAN.zero_centered:
-            values += 1.0
+        values = stages.factor(tl.load(weight + left + column, column < _span(left, PLAN), other=0.0), PLAN)
     return values

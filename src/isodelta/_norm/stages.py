@@ -54,8 +54,8 @@ def _serving_sums(x: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def chunk_sums(a: tl.tensor, b: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
-    """[rows, block] -> [rows, chunks]: sums of a * b. The serving families only ever square."""
-    CHUNKS: tl.constexpr = PLAN.block // PLAN.chunk
+    """[rows, columns] -> [rows, chunks]: sums of a * b. The serving families only ever square."""
+    CHUNKS: tl.constexpr = a.shape[1] // PLAN.chunk
     if PLAN.family == "pairwise":
         products = tl.reshape(a * b, (PLAN.rows * CHUNKS, PLAN.chunk))
         sums = tiles.pairwise_sum(products, PLAN.vector, PLAN.gathered)
@@ -77,6 +77,20 @@ def scale(total: tl.tensor, divisor: float, eps: float, PLAN: tl.constexpr) -> t
 
 
 @triton.jit
+def factor(weight: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
+    return weight.to(tl.float32) + 1.0 if PLAN.zero_centered else weight.to(tl.float32)
+
+
+@triton.jit
+def output(x: tl.tensor, scale: tl.tensor, factor: tl.tensor, gate: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
+    """Only the gated kinds read `gate`."""
+    result = x * scale * factor
+    if PLAN.kind == "silu" or PLAN.kind == "sigmoid":
+        result *= activate(gate, PLAN)[0]
+    return result
+
+
+@triton.jit
 def row_sums(a: tl.tensor, b: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
     """[rows, 1], where the tile holds whole rows."""
     return tiles.chained_sum(chunk_sums(a, b, PLAN))
@@ -93,4 +107,18 @@ def store_share(shares: tl.tensor, share: tl.tensor, lane: tl.tensor, block: tl.
     """A lane's part of the weight's gradient."""
     column = tl.cast(block, tl.int64) * PLAN.block + tl.arange(0, PLAN.block)[None, :]
     share = tiles.folded_sum(tl.reshape(share, (1, PLAN.rows * PLAN.block)), PLAN.block)
-    tl.store(shares + lane.to(tl.int64) * PLAN.width + column, share, column < PLAN.width)
+    tl.store(shares + lane.to(tl.int64) * PLAN.pitch + column, share, column < PLAN.width)
+
+
+@triton.jit
+def recall(values: tl.tuple, scale: tl.tensor, PLAN: tl.constexpr) -> tl.tuple:
+    """From dy, x and any third input: u = x * scale, and the gradient of u * weight. Last, dy times the gate's slope,
+    or else the sum's gradient.
+    """
+    gradient, unit, extra = values[0], values[1], values[len(values) - 1]
+    if PLAN.kind != "unit":
+        unit *= scale
+    if PLAN.kind == "silu" or PLAN.kind == "sigmoid":
+        opening, slope = activate(extra, PLAN)
+        gradient, extra = gradient * opening, gradient * slope
+    return unit, gradient, extra

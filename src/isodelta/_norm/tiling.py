@@ -1,6 +1,7 @@
-"""How the norms' kernels divide their work. None of it changes a row's bits.
+"""How the norms' kernels divide their work. None of it changes the forward's bits.
 
-The weight's gradient depends on the backward's `rows` and `lanes`, so those follow from the width alone.
+The weight's gradient depends on the backward's `rows` and `lanes`, and the staged backward's sums on its `team` and
+`block`. So those follow from the width and the kind of norm alone.
 """
 
 import functools
@@ -14,7 +15,10 @@ from isodelta._core import launch, rows
 from isodelta._core.rows import PAIRWISE_CHUNK
 
 SERVING_CHUNK = 1024  # columns; part of those families' definition
-MOST_PEERS = 256  # programs that may exchange a row's sums: one for each thread, so that all see the same ones
+HEADER = 512  # bytes of shared memory before a staged kernel's first buffer
+PROCESSORS = 132  # of a large GPU. The order of the weight's gradient follows from it, so it is no GPU's own number
+_AHEAD = 2**22  # bytes by which the forward's prefetch leads; twice as many fall out of the cache
+_ROOM = 227 * 1024  # bytes of shared memory that the staged kernels count on
 
 # SGLang leaves the order of its sums to the compiler, which added up a thread's values in a chain before this release.
 _SERVING_CHAINS = tuple(map(int, triton.__version__.split(".")[:2])) < (3, 8)
@@ -34,7 +38,6 @@ class Plan:
     block: int
     warps: int
     dense: bool  # the inputs are contiguous; left false where that gains nothing, so that views share the kernel
-    realign: bool  # see `memory.fetch`
     early: bool  # load the weight first, which hides its latency but holds registers
     spread: bool  # load the weight once for each row
     ahead: int  # how many programs, or steps of a lane, the prefetch leads by; 0 for none
@@ -45,9 +48,6 @@ class Plan:
     # The backward's own.
     lanes: int = 0
     stages: int = 1  # tiles in flight, through shared memory
-    doubled: bool = False  # or the next tile, in registers
-    exchanges: bool = False
-    patience: int = 64  # how often to look for another program's sum
 
     @property
     def blocks(self) -> int:
@@ -59,8 +59,60 @@ class Plan:
         return min(self.block, PAIRWISE_CHUNK if self.family == "pairwise" else SERVING_CHUNK)
 
     @property
+    def pitch(self) -> int:
+        """Of the lanes' shares of the weight's gradient: whole vectors."""
+        return -(-self.width // 4) * 4
+
+    @property
     def options(self) -> dict[str, int]:
         return {"num_warps": self.warps} | ({"maxnreg": self.registers} if self.registers else {})
+
+
+@dataclass(frozen=True, eq=False)
+class Staged(Plan):
+    """For the kernels in `staged`."""
+
+    room: int = 0  # bytes in a buffer
+    buffers: int = 0
+    # The forward's own.
+    step: int = 0  # columns at a time, `vector` for each thread
+    headroom: int = 0  # bytes by which results lie below their inputs
+    # The backward's own.
+    lead: int = 0
+    boxed: bool = False  # the results leave through shared memory too
+    patience: int = 64  # how often to look for another program's part of a sum
+
+    @property
+    def chunk(self) -> int:
+        return min(self.step, PAIRWISE_CHUNK if self.family == "pairwise" else SERVING_CHUNK)
+
+    @property
+    def team(self) -> int:
+        return 32 * self.warps // self.rows
+
+    @property
+    def each(self) -> int:
+        """Columns for a thread."""
+        return -(-self.block // self.team)
+
+    @property
+    def scattered(self) -> bool:
+        """A tile is not one stretch of memory, so threads load their own values."""
+        return self.rows > 1 and not self.dense
+
+    @property
+    def shared(self) -> int:
+        """Threads without a column read past the last buffer."""
+        return HEADER + self.buffers * self.room + 128 * self.warps + 512
+
+    @property
+    def options(self) -> dict[str, int]:
+        return super().options | {"reserve": self.shared}
+
+
+def _room(values: int, size: int) -> int:
+    """Bytes in the whole vectors that hold that many values, wherever they start."""
+    return -(-values * size // 16) * 16 + 16
 
 
 def _serving_run(family: str, width: int, dtype: torch.dtype, weight_dtype: torch.dtype) -> int:
@@ -77,11 +129,13 @@ def _block(width: int, most: int) -> int:
 
 @functools.cache
 def forward(
-    kind: str, family: str, zero_centered: bool, width: int, unit: int, dense: bool, dtype: torch.dtype,
-    weight_dtype: torch.dtype, device: torch.device,
+    kind: str, family: str, zero_centered: bool, width: int, unit: int, dense: bool, dtypes: tuple[torch.dtype, ...],
+    device: torch.device,
 ) -> Plan:  # fmt: skip
+    """`dtypes` are those of x, the other input, the weight and y."""
+    dtype, _, weight_dtype, _ = dtypes
     narrow = unit < 4
-    block = _block(width, 24576 if narrow else 32768)
+    block = _block(width, 16384 if narrow else 32768)
     tile, dense = max(block, 2048), dense and narrow
     if block < width:
         warps = 8
@@ -94,14 +148,29 @@ def forward(
     starved = block >= width and (narrow or block > 16384)  # too few bytes in flight, without a prefetch
     plan = Plan(
         kind, family, zero_centered, width, unit, 16 // dtype.itemsize, tile // block, block, warps, dense,
-        realign=narrow and block > 1024,
-        early=block < width or not narrow,
+        early=block < width or (not narrow and block < 16384),
         spread=unit > 1,
-        ahead=2**22 // tile if recent and starved and (dense or tile == block) else 0,
-        registers=128 if recent and narrow and block > 16384 else 0,
+        ahead=_AHEAD // (tile * dtype.itemsize) if recent and starved and (dense or tile == block) else 0,
+        registers=0,
     )  # fmt: skip
+    if _has_room(device) and (width > 1024 if narrow else block < width):
+        staged = _staged_forward(plan, *(x.itemsize for x in dtypes))
+        plan = staged if narrow or staged.blocks == 1 else plan
     served = (torch.float32, torch.float32) if zero_centered else (dtype, weight_dtype)  # engines upcast for that form
     return replace(plan, run=min(_serving_run(family, width, *served), plan.chunk))
+
+
+def _staged_forward(plan: Plan, x_size: int, other_size: int, _: int, y_size: int) -> Staged:
+    """A row is read once if two programs can each hold one, so that one computes while the other copies."""
+    buffers, size, growth = 1 + (plan.kind not in ("l2", "rms")), max(x_size, other_size), max(y_size - x_size, 0)
+    block = plan.width if buffers * plan.width * (size + growth) <= 108 * 1024 else 2 * PAIRWISE_CHUNK
+    step, headroom = min(rows.power_of_two(block), PAIRWISE_CHUNK), _room(block, growth)
+    warps = 2 if step < PAIRWISE_CHUNK else 4 if block < 8192 else 8
+    changes = {"vector": step // (32 * warps), "rows": 1, "block": block, "warps": warps, "dense": False}
+    changes["ahead"] = _AHEAD // (buffers * plan.width * size) if block == plan.width else 0
+    return Staged(
+        **vars(plan) | changes, room=headroom + _room(block, size), buffers=buffers, step=step, headroom=headroom
+    )
 
 
 @functools.cache
@@ -112,37 +181,59 @@ def backward(
     block, narrow = _block(width, 16384), unit < 4
     tile, blocks = max(block, 2048), -(-width // block)
     warps = min(tile // 512, 16)
-    lanes = max(132 * (16 // warps) // blocks, 1)
 
-    recent, (shared_bytes, processors) = launch.from_hopper_on(device), _resources(device)
-    streams = 2 + (kind in ("add", "silu", "sigmoid"))
-    spare = shared_bytes * warps // 16 - 4 * min(tile, 8192)  # the sums exchange values through shared memory too
+    recent, streams = launch.from_hopper_on(device), 2 + (kind in ("add", "silu", "sigmoid"))
+    spare = _shared_bytes(device) * warps // 16 - 4 * min(tile, 8192)  # the sums pass through shared memory too
     stages = min(3, 1 + max(spare, 0) // (tile * streams * dtype.itemsize))
-    exchanges = not narrow and 1 < blocks <= min(MOST_PEERS, 2 * processors)
-    dense, realign = dense and (narrow or exchanges), narrow and block >= 1024
-    doubled = realign and 4096 < width <= 6144 and streams * dtype.itemsize == 4  # a lone program with a short tile
-    roomy = doubled or (realign and block == 16384)  # half the threads, with twice the registers
-    ahead = 1 if block == 16384 else 3 if exchanges or doubled else 2 if narrow else 0
-    ahead = ahead if recent and (dense or tile == block) else 0
-    return Plan(
-        kind, "pairwise", zero_centered, width, unit, 16 // dtype.itemsize, tile // block, block,
-        8 if roomy else warps, dense, realign,
+    ahead = 1 if block == 16384 else 2 if narrow else 0
+    ahead = ahead if recent and ((dense and narrow) or tile == block) else 0
+    short = block <= 256 and kind in ("silu", "sigmoid")  # the shares are small, and many short lanes end together
+    plan = Plan(
+        kind, "pairwise", zero_centered, width, unit, 16 // dtype.itemsize, tile // block, block, warps,
+        dense=dense and (narrow or short),
         early=block < 16384,
         spread=unit > 1 or block <= 128,
         ahead=ahead,
-        registers=128 if recent and (narrow or exchanges) and not roomy else 0,
+        registers=128 if recent and narrow else 0,
         gathered=64,
-        lanes=lanes,
-        stages=1 if ahead or realign or exchanges else stages,
-        doubled=doubled,
-        exchanges=exchanges,
+        lanes=max(PROCESSORS * (16 // warps) // blocks, 1) * (8 if short else 1),
+        stages=1 if ahead or (short and dense) else stages,
     )  # fmt: skip
+    # The two kernels sum in different orders, so only the width may choose.
+    if _has_room(device) and (blocks > 1 or width % 4) and 32 < width <= PROCESSORS * 8192:
+        return _staged_backward(plan, dense, streams, dtype.itemsize)
+    return plan
 
 
-def _resources(device: torch.device) -> tuple[int, int]:
-    """The bytes of shared memory for a program, and the processors that programs may count on to run together."""
+def _staged_backward(plan: Plan, dense: bool, streams: int, size: int) -> Staged:
+    """A thread takes 10 to 18 columns, and a processor holds 16 warps."""
+    width = plan.width
+    team = min(max(rows.power_of_two(-(-width // 18)), 4), 512)
+    warps = team // 32 if team > 32 else 8 if team == 8 else 4  # see `backward._own_row`
+    lanes, block = PROCESSORS * 16 // warps, width
+    if width > 18 * team:  # as many programs as the processors allow share each row
+        lanes //= -(-width // (18 * team))
+        block = -(-width // (PROCESSORS // lanes * 32)) * 32
+    tile_rows = 32 * warps // team
+
+    room = _room(tile_rows * block, size)
+    spare = (_ROOM * warps // 16 - 2048 - 128 * warps) // room  # buffers
+    boxes = 2 * (1 + (plan.kind in ("silu", "sigmoid")))
+    boxes = boxes if width % 16 and spare - boxes >= 3 * streams else 0
+    stages = max(min((spare - boxes) // streams, 3 if block == width else 7), 2)
+    changes = {"rows": tile_rows, "block": block, "warps": warps, "dense": dense, "registers": 128, "lanes": lanes}
+    changes |= {"stages": stages, "ahead": int(block < width and stages < 7)}
+    lead = 0 if block == width else (stages - 1) // 2
+    return Staged(**vars(plan) | changes, room=room, buffers=stages * streams + boxes, lead=lead, boxed=boxes > 0)
+
+
+def _shared_bytes(device: torch.device) -> int:
+    """For one program."""
     if device.type != "cuda" or torch.version.hip is not None:
-        return 2**16, 0
-    properties = torch.cuda.get_device_properties(device)
-    processors = properties.multi_processor_count if launch.from_hopper_on(device) else 0
-    return properties.shared_memory_per_block_optin, processors  # type: ignore[attr-defined]
+        return 2**16
+    return torch.cuda.get_device_properties(device).shared_memory_per_block_optin  # type: ignore[attr-defined]
+
+
+def _has_room(device: torch.device) -> bool:
+    """For the staged kernels."""
+    return launch.from_hopper_on(device) and _shared_bytes(device) >= _ROOM

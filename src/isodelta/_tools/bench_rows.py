@@ -114,7 +114,7 @@ def _rotations(frames: int, height: int, width: int, heads: int) -> Iterator[Cas
 
 
 def cases() -> Iterator[Case]:
-    for width in (64, 128, 2560, 4096, 5120, 16_384, 65, 100, 1001, 4097, 20_000, 65_537, 1_000_000):
+    for width in (64, 128, 2560, 4096, 5120, 16_384, 65, 100, 1001, 4097, 12_001, 20_000, 24_001, 65_537, 1_000_000):
         yield from _norms(ELEMENTS // width, width)
     for channels in (8192, 6144, 64, 4097):
         yield _convolution(1, ELEMENTS // channels, channels)

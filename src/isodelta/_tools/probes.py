@@ -194,6 +194,7 @@ PROBES: dict[str, Callable[[Draw], Probe]] = {
     "norms_odd": partial(_norms, rows=5, width=3001),
     "norms_wide": partial(_norms, rows=3, width=40000),
     "norms_wide_odd": partial(_norms, rows=3, width=40001),
+    "norms_widest": partial(_norms, rows=2, width=1_100_000),
     "norm_families": _families,
     "rotation": _rotation,
     "linear": _linear,
