@@ -14,35 +14,47 @@ from isodelta._core import launch, rows
 
 @dataclass(frozen=True, eq=False)  # made once each, and hashed by identity at every launch
 class Plan:
-    """What a kernel is compiled for. A program takes `tile` tokens of `block` channels, loading `group` at a time."""
+    """What a kernel is compiled for. A program takes `tile` tokens of `span` channels, loading `group` at a time."""
 
     channels: int
     width: int
     padded_width: int
     silu: bool
     unit: int  # see `rows.locate`
-    block: int
+    block: int  # a power of two that holds the span
+    span: int
     blocks: int
     warps: int
     tile: int
     group: int
 
 
-def _tiling(channels: int, width: int, unit: int, itemsize: int, backward: bool) -> tuple[int, int, int, int]:
-    """Channels, warps, tokens, and tokens in a group."""
-    each = 2 if backward or width > 4 or itemsize == 4 else 4  # channels in a thread
-    block = min(rows.power_of_two(channels), (64 if unit == 1 and not backward else 128) * each)
-    warps = max(1, block // (32 * each))
-    if backward:  # which overruns its tile by W - 1 tokens
-        return block, warps, 256 - (width - 1), 16 if itemsize == 2 and width <= 4 else 8
-    return block, warps, 16 if width <= 4 else 32, 16
+def _tiling(channels: int, width: int, unit: int, itemsize: int, backward: bool) -> tuple[int, int, int]:
+    """A program's block, span and warps. Threads without a channel cost as much as the others, so there are few."""
+    light = itemsize == 2 and width <= 4  # which leaves registers for more channels in a thread
+    if backward:
+        each, warps = 2, 4
+    else:
+        each = (8 if unit == 2 and channels > 512 else 4) if light else 2
+        warps = {1: 2, 2: 1}.get(unit, 4)
+    while warps > 1 and -channels % (32 * each * warps) > channels / 8:
+        warps //= 2
+    if light and unit == 1 and warps == 1 and channels > 64:  # a thread may then have three
+        blocks = -(-channels // (96 if backward else 128))
+        return 128, -(-channels // (32 * blocks)) * 32, 1
+    block = min(rows.power_of_two(channels), 32 * each * warps)
+    return block, block, warps
 
 
 @functools.cache
 def plan_for(channels: int, width: int, silu: bool, unit: int, dtype: torch.dtype, backward: bool = False) -> Plan:
-    block, warps, tile, group = _tiling(channels, width, unit, dtype.itemsize, backward)
-    blocks = -(-channels // block)
-    return Plan(channels, width, rows.power_of_two(width), silu, unit, block, blocks, warps, tile, group)
+    block, span, warps = _tiling(channels, width, unit, dtype.itemsize, backward)
+    tile, group = 16 if width <= 4 else 32, 16
+    if backward:  # which overruns its tile by W - 1 tokens. Long tiles leave processors idle at the end
+        tile = (128 if channels > 256 and channels % 2 == 0 else 256) - (width - 1)
+        group = 16 if dtype.itemsize == 2 and width <= 4 else 8
+    blocks = -(-channels // span)
+    return Plan(channels, width, rows.power_of_two(width), silu, unit, block, span, blocks, warps, tile, group)
 
 
 def _prepare(call: Call, *others: Tensor, backward: bool = False) -> tuple[Plan, int, list[Any], tuple[Any, ...]]:

@@ -11,10 +11,16 @@ from isodelta._core import tiles
 
 
 @triton.jit
+def first_channel(PLAN: tl.constexpr) -> tl.tensor:
+    return tl.program_id(0) % PLAN.blocks * PLAN.span
+
+
+@triton.jit
 def channels(PLAN: tl.constexpr) -> tl.tuple:
     """This program's tile of tokens, its channels, and which of those exist."""
-    channel = tl.program_id(0) % PLAN.blocks * PLAN.block + tl.arange(0, PLAN.block)
-    return (tl.program_id(0) // PLAN.blocks).to(tl.int64), channel, channel < PLAN.channels
+    column = tl.arange(0, PLAN.block)
+    channel = first_channel(PLAN) + column
+    return (tl.program_id(0) // PLAN.blocks).to(tl.int64), channel, (channel < PLAN.channels) & (column < PLAN.span)
 
 
 @triton.jit
