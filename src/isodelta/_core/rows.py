@@ -113,16 +113,17 @@ def sigmoid(x: Tensor) -> Tensor:
     return 1 / (1 + x.neg().exp())
 
 
-@contextlib.contextmanager
-def plain_fp32() -> Iterator[None]:
+def plain_fp32() -> contextlib.AbstractContextManager[None]:
     """Autocast and `set_float32_matmul_precision` would each round the products' operands."""
     precision = torch._C._get_fp32_precision_getter("mkldnn", "matmul")
-    reduced = precision in ("bf16", "tf32")
+    return _without_reduction(precision) if precision in ("bf16", "tf32") else torch._C._DisableAutocast()
+
+
+@contextlib.contextmanager
+def _without_reduction(precision: str) -> Iterator[None]:
     try:
-        if reduced:
-            torch._C._set_fp32_precision_setter("mkldnn", "matmul", "ieee")
+        torch._C._set_fp32_precision_setter("mkldnn", "matmul", "ieee")
         with torch._C._DisableAutocast():
             yield
     finally:
-        if reduced:
-            torch._C._set_fp32_precision_setter("mkldnn", "matmul", precision)
+        torch._C._set_fp32_precision_setter("mkldnn", "matmul", precision)

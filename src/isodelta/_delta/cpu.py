@@ -3,15 +3,17 @@
 Many of torch's CPU kernels round differently with an element's position, a tensor's strides or the thread count. So
 every chunk is copied into fresh fp32 buffers of one fixed shape, batched products always have two or more entries, and
 the only functions used are exp, log, log1p and those that IEEE 754 defines.
+
+A small call's time is the number of its torch calls, views included. So what is alike, such as q and k, is stacked.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from isodelta._core.rows import plain_fp32
@@ -37,8 +39,8 @@ class Terms(NamedTuple):
 
     q: Tensor  # normalised and scaled
     k: Tensor
-    q_length: Tensor | None
-    k_length: Tensor | None
+    both: Tensor  # q and k, stacked before the axis of tokens
+    lengths: Tensor | None  # of those, before they were normalised
     beta: Tensor
     between: Tensor  # D_ij = exp(G_i - G_j), with G the cumulative log decay; for channels, each level's weights
     since_start: Tensor  # exp(G), in one column or one for each channel
@@ -51,9 +53,8 @@ class Terms(NamedTuple):
 class Chunks(NamedTuple):
     """What the chain needs, as [chunks, streams, ...]."""
 
-    read_keys: Tensor  # exp(G) k
-    queries: Tensor  # exp(G) q
-    write_keys: Tensor  # exp(G_last - G) k
+    reads: Tensor  # exp(G) q and exp(G) k, stacked
+    write_keys: Tensor  # (exp(G_last - G) k)^T
     solved: Tensor  # inverse diag(beta)
     scores: Tensor
     decay: Tensor  # exp(G_last)
@@ -75,39 +76,66 @@ class Window:
             position = torch.arange(first, stop, device="cpu")
             self.index = (rows, starts + torch.minimum(position, lengths - 1))
             self.dead = position >= lengths
+        self._leading = self.dead is None and row == start == first == 0
 
-    def cut(self, rows: Tensor, width: int, dtype: torch.dtype) -> Tensor:
-        """[sequences, tokens, heads, any width] to [chunks, sequences, heads, CHUNK, width], zeros filling up."""
+    def rows(self, x: Tensor) -> Tensor:
+        """[sequences, tokens, ...] of a call's tensor."""
+        return x if self._leading and x.shape[:2] == (len(self.sequences), self.tokens) else x[self.index]
+
+    def cut(self, rows: Tensor, width: int, dtype: torch.dtype, borrowed: bool = False) -> Tensor:
+        """[sequences, tokens, heads, any width] to [chunks, sequences, heads, CHUNK, width], zeros filling up.
+
+        The result may share memory with `rows`, unless they are `borrowed` from the caller.
+        """
         sequences, tokens, heads, used = rows.shape
         if self.dead is not None:
             rows[self.dead] = 0  # a gathered copy
         if tokens % CHUNK or used < width:
-            rows = F.pad(rows, (0, width - used, 0, 0, 0, -tokens % CHUNK))
-        rows = rows.view(sequences, -1, CHUNK, heads, width).permute(1, 0, 3, 2, 4)
-        return rows.to(dtype, memory_format=torch.contiguous_format, copy=True)
+            padded = rows.new_zeros((sequences, len(self.chunks) * CHUNK, heads, width), dtype=dtype)
+            padded.as_strided(rows.shape, padded.stride()).copy_(rows)
+            rows, borrowed = padded, False
+        sequence, token, head, column = rows.stride()
+        shape = len(self.chunks), sequences, heads, CHUNK, width
+        rows = rows.as_strided(shape, (CHUNK * token, sequence, head, token, column))
+        if borrowed or rows.dtype != dtype:
+            return rows.to(dtype, memory_format=torch.contiguous_format, copy=True)
+        return rows.contiguous()
 
     def load(self, x: Tensor) -> Tensor:
         """[chunks, streams, CHUNK, padded width]."""
         width = _padded(x.shape[3])
-        return self.cut(x[self.index], width, torch.float32).view(len(self.chunks), -1, CHUNK, width)
+        return self.cut(self.rows(x), width, torch.float32, True).view(len(self.chunks), -1, CHUNK, width)
 
     def store(self, x: Tensor, chunks: Tensor) -> None:
-        """The inverse of `load`."""
-        rows = chunks.view(len(self.chunks), len(self.sequences), x.shape[2], CHUNK, -1).permute(1, 0, 3, 2, 4)
-        rows = rows.to(x.dtype).flatten(1, 2)[:, : self.tokens, :, : x.shape[3]]
+        """The inverse of `load`. It ignores streams that x does not have."""
+        sequences, (_, _, heads, used) = len(self.sequences), x.shape
+        chunk, stream, token, column = chunks.stride()
+        rows = chunks.as_strided(
+            (sequences, len(self.chunks), CHUNK, heads, used), (heads * stream, chunk, token, stream, column)
+        )
+        if self.dead is None and self.tokens % CHUNK == 0:
+            self.rows(x).view(rows.shape).copy_(rows)
+            return
+        rows = rows.to(x.dtype, memory_format=torch.contiguous_format, copy=True)
+        rows = rows.as_strided(
+            (sequences, self.tokens, heads, used), (rows.numel() // sequences, heads * used, used, 1)
+        )
         if self.dead is None:
-            x[self.index] = rows
+            self.rows(x).copy_(rows)
         else:
             sequence, token = (~self.dead).nonzero(as_tuple=True)
             x[self.index[0][sequence, 0], self.index[1][sequence, token]] = rows[sequence, token]
 
 
 def forward(call: Call) -> None:
-    with torch.inference_mode(), plain_fp32():
+    with torch._C._InferenceMode(True), plain_fp32():
         for group in groups(call, requests(call, call.out)):
-            state = load_states(call, group, call.initial)
+            lone = len(group) * call.v.shape[2] == 1
+            state = load_states(call, group * (1 + lone), call.initial)
             for window in windows(call, group):
-                _run_window(call, window, state[: len(window.sequences)])
+                running = len(window.sequences)
+                _run_window(call, window, state if running == len(group) else state[:running])
+            state = state[:1] if lone else state
             _keep_checkpoints(call, group, state)
             if call.final is not None:
                 write_states(call.final, _slots(group, call.final_slots), state)
@@ -182,9 +210,10 @@ def _slots(group: list[Sequence], table: Tensor | None) -> list[int]:
 def write_states(pool: Tensor, rows: list[int], states: Tensor) -> None:
     """Skips the rows that are out of range."""
     size, _, key_dim, value_dim = pool.shape
-    states = states[:, :, :key_dim, :value_dim]
+    if states.shape[2:] != (key_dim, value_dim):
+        states = states[:, :, :key_dim, :value_dim]
     if rows[0] >= 0 and rows[-1] < size and rows == list(range(rows[0], rows[0] + len(rows))):
-        pool[rows[0] : rows[-1] + 1] = states
+        (pool if len(rows) == size else pool[rows[0] : rows[-1] + 1]).copy_(states)
         return
     for row, state in zip(rows, states, strict=True):
         if 0 <= row < size:
@@ -206,11 +235,6 @@ def _keep_checkpoints(call: Call, sequences: list[Sequence], states: Tensor, pos
 # The arithmetic.
 
 
-def gate_values(g: Tensor, beta: Tensor, form: GateForm) -> Tensor:
-    """The log decay and the strength, stacked on a last axis, in float64."""
-    return torch.stack((log_decay(g, form), strength(beta, form)), -1)
-
-
 def log_decay(g: Tensor, form: GateForm, per_channel: bool = False) -> Tensor:
     g = g.double()
     if form.A_log is not None:
@@ -229,8 +253,20 @@ def strength(beta: Tensor, form: GateForm) -> Tensor:
     return beta.double() if form.beta_scale is None else form.beta_scale * sigmoid(beta.double())
 
 
+@functools.lru_cache(16)
+def _number(value: float) -> Tensor:
+    """Torch takes as long to wrap a Python number as to apply it."""
+    return torch.tensor(value, dtype=torch.float32, device="cpu")
+
+
 def _decay(log: Tensor) -> Tensor:
     return torch.threshold_(log.float().clamp_(_NEGLIGIBLE - 1, 0).exp_(), math.exp(_NEGLIGIBLE), 0.0)
+
+
+def _last_row(x: Tensor) -> Tensor:
+    """`x[:, :, -1:].mT`, as one view."""
+    (count, heads, rows, columns), (outer, head, row, column) = x.shape, x.stride()
+    return x.as_strided((count, heads, columns, 1), (outer, head, column, 1), x.storage_offset() + (rows - 1) * row)
 
 
 def product(a: Tensor, b: Tensor, into: Tensor | None = None, sign: int = 1) -> Tensor:
@@ -242,71 +278,91 @@ def product(a: Tensor, b: Tensor, into: Tensor | None = None, sign: int = 1) -> 
 
 
 def measure(call: Call, window: Window) -> Terms:
-    q, k = window.load(call.q).flatten(0, 1), window.load(call.k).flatten(0, 1)
-    q_length = k_length = None
+    width = _padded(call.k.shape[3])
+    both = torch.stack((window.rows(call.q), window.rows(call.k)), 3).flatten(2, 3)
+    both, lengths = window.cut(both, width, torch.float32).view(-1, 1, 2, CHUNK, width), None
     if call.normalize:
-        q_length, k_length = ((x * x).sum(2, keepdim=True).add_(EPSILON).sqrt_() for x in (q, k))
-        q /= q_length
-        k /= k_length
-    q *= call.scale
+        lengths = (both * both).sum(4, keepdim=True).add_(_number(EPSILON)).sqrt_()
+        both /= lengths
+    q, k = both.unbind(2)
+    q *= _number(call.scale)
 
-    decayed = _decayed_by_channel if call.per_channel else _decayed
-    beta, between, since_start, until_end, scores, overlaps = decayed(call, window, q, k)
+    decayed = _decayed_by_channel(call, window, q, k) if call.per_channel else _decayed(call, window, both, k)
+    beta, between, since_start, until_end, scores, overlaps = decayed
     # LAPACK is column-major: in the transposed system nothing is copied.
     inverse = torch.linalg.solve_triangular((overlaps * beta).mT, _IDENTITY, upper=True, unitriangular=True).mT
-    q, k = q.unsqueeze(1), k.unsqueeze(1)
-    return Terms(q, k, q_length, k_length, beta, between, since_start, until_end, scores, overlaps, inverse)
+    return Terms(q, k, both, lengths, beta, between, since_start, until_end, scores, overlaps, inverse)
 
 
-def _decayed(call: Call, window: Window, q: Tensor, k: Tensor) -> tuple[Tensor, ...]:
+def _decayed(call: Call, window: Window, both: Tensor, k: Tensor) -> tuple[Tensor, ...]:
     """The fields of `Terms` from beta to overlaps."""
-    gates = gate_values(call.g[window.index], call.beta[window.index], call.gates)
-    g, beta = window.cut(gates, 2, torch.float64).view(k.shape[0], -1, CHUNK, 2).split_with_sizes((1, 1), 3)
-    total, transposed = g.cumsum(2), k.mT
+    count, _, _, width = k.shape
+    g, beta, form = window.rows(call.g), window.rows(call.beta), call.gates
+    g = g if form.A_log is None and not form.linear else log_decay(g, form)
+    gates = torch.stack((g, beta if form.beta_scale is None else strength(beta, form)), 3)
+    g, beta = window.cut(gates, 2, torch.float64).view(count, -1, CHUNK, 2).split_with_sizes((1, 1), 3)
+    total = g.clamp(min=GATE_FLOOR).cumsum_(2)
     between = _decay(total - total.mT)
-    scores = (product(q, transposed).unsqueeze(1) * between).tril_()
-    overlaps = product(k, transposed).unsqueeze(1) * between
-    return beta.float(), between, _decay(total), between[:, :, -1, :, None], scores, overlaps
+    transposed = k.as_strided((count, width, CHUNK), (2 * CHUNK * width, 1, width))
+    scores, overlaps = product(both.view(count, -1, width), transposed).view(count, 1, 2, CHUNK, CHUNK).unbind(2)
+    return beta.float(), between, _decay(total), _last_row(between), (scores * between).tril_(), overlaps * between
 
 
 def _decayed_by_channel(call: Call, window: Window, q: Tensor, k: Tensor) -> tuple[Tensor, ...]:
     """See `cpu_channels`."""
-    count, _, width = k.shape
-    g = window.cut(log_decay(call.g[window.index], call.gates, True), width, torch.float32).flatten(0, 2)
-    beta = window.cut(strength(call.beta[window.index], call.gates).unsqueeze(3), 1, torch.float32)
+    count, _, _, width = k.shape
+    g = window.cut(log_decay(window.rows(call.g), call.gates, True), width, torch.float32).flatten(0, 2)
+    beta = window.cut(strength(window.rows(call.beta), call.gates).unsqueeze(3), 1, torch.float32, True)
     spans = cpu_channels.spans(CHUNK)
     weights = _decay(product(spans.flatten(0, 1).expand(len(g), -1, -1), g)).view(count, -1, len(spans), CHUNK, width)
     between = weights[:, :, :-2]
-    queries, keys = ((x[:, None, None] * between).flatten(0, 2) for x in (q, k))
+    queries, keys = ((x.unsqueeze(1) * between).flatten(0, 2) for x in (q, k))
     scores, overlaps = (
         cpu_channels.merge(product(x, keys.mT).view(*between.shape[:-1], CHUNK)) for x in (queries, keys)
     )
-    scores.tril_().diagonal(0, 2, 3).copy_((q * k).sum(2).unsqueeze(1))
+    scores.tril_().diagonal(0, 2, 3).copy_((q * k).sum(3))
     return beta.view(count, -1, CHUNK, 1), between, weights[:, :, -2], weights[:, :, -1], scores, overlaps
 
 
-def chunks_of(terms: Terms, window: Window, doubled: bool = False) -> Chunks:
-    """`doubled` repeats a lone stream."""
-    e, f = terms.since_start, terms.until_end
-    parts = (terms.k * e, terms.q * e, terms.k * f, terms.inverse * terms.beta.mT, terms.scores, e[:, :, -1:].mT)
-    if doubled:
-        return Chunks(*(x.expand(-1, 2, -1, -1) for x in parts))
-    return Chunks(*(x.view(len(window.chunks), -1, *x.shape[2:]) for x in parts))
+def chunks_of(terms: Terms, window: Window) -> Chunks:
+    count, e = len(window.chunks), terms.since_start
+    last = _last_row(e)
+    parts = (
+        terms.both * e.unsqueeze(2),
+        (terms.k * terms.until_end).mT,
+        terms.inverse * terms.beta.mT,
+        terms.scores,
+        last,
+    )
+    if terms.scores.shape[0] == count:  # one sequence and one key head
+        return Chunks(*parts)
+    return Chunks(*(x.view(count, -1, *x.shape[2:]) for x in parts))
 
 
 def _run_window(call: Call, window: Window, states: Tensor) -> None:
-    """The chain: advances `states` in place, and stores the output."""
-    state, values, outputs = states.flatten(0, 1), window.load(call.v), []
-    if lone := state.shape[0] == 1:  # doubled once here, and not by every product
-        state, values = torch.cat((state, state)), torch.cat((values, values), 1)
-    chunks, current = chunks_of(measure(call, window), window, lone), state[None, :1] if lone else states
-    for chunk, v, *step in zip(window.chunks, *(x.unbind() for x in (values, *chunks)), strict=True):
-        read_keys, queries, write_keys, solved, scores, decay = step
-        _keep_checkpoints(call, window.sequences, current, chunk * CHUNK)
-        written = torch.bmm(solved, v.baddbmm_(read_keys, state, alpha=-1))
-        outputs.append(torch.bmm(queries, state).baddbmm_(scores, written))
-        state.mul_(decay).baddbmm_(write_keys.mT, written)
-    out = torch.stack(outputs) if len(outputs) > 1 else outputs[0][None]
-    if lone:
-        states.copy_(current)
-    window.store(call.out, out[:, :1] if lone else out)
+    """The chain: advances `states` in place, and stores the output. A lone stream's state may come doubled."""
+    reads, write_keys, solved, scores, decays = chunks_of(measure(call, window), window)
+    values, state = window.load(call.v), states.flatten(0, 1)
+    if single := state.shape[0] == 1:
+        state = torch.cat((state, state))
+    if lone := values.shape[1] == 1:  # doubled once here, and not by every product
+        write_keys, solved, scores, values = (x.expand(-1, 2, -1, -1) for x in (write_keys, solved, scores, values))
+    outputs = torch.zeros_like(values, memory_format=torch.contiguous_format)
+    steps = (x.unbind() for x in (values, outputs, write_keys, solved, scores))
+    for i, (chunk, v, out, keys, solve, score) in enumerate(zip(window.chunks, *steps, strict=True)):
+        if call.checkpoints is not None:
+            _keep_checkpoints(call, window.sequences, state[None, :1] if lone else states, chunk * CHUNK)
+        if chunk or call.initial is not None:  # otherwise the state is zero
+            if lone:  # q reads one copy of it, and k the other
+                v = v - torch.bmm(reads[i, 0], state, out=out)[1]
+            else:
+                queries, read_keys = reads[i].unbind(1)
+                torch.bmm(queries, state, out=out)
+                v -= torch.bmm(read_keys, state)
+            state.mul_(decays[i])
+        written = torch.bmm(solve, v)
+        out.baddbmm_(score, written)
+        state.baddbmm_(keys, written)
+    if single:
+        states.copy_(state[:1])
+    window.store(call.out, outputs)

@@ -54,8 +54,8 @@ def _replay(chunks: cpu.Chunks, values: Tensor, states: Tensor) -> list[Tensor]:
     state, before, written = states.flatten(0, 1)[: values.shape[1]], [], []
     for i, v in enumerate(values):
         before.append(state.clone())
-        written.append(product(chunks.solved[i], product(chunks.read_keys[i], state, v, -1)))
-        product(chunks.write_keys[i].mT, written[-1], state.mul_(chunks.decay[i]))
+        written.append(product(chunks.solved[i], product(chunks.reads[i, :, 1], state, v, -1)))
+        product(chunks.write_keys[i], written[-1], state.mul_(chunks.decay[i]))
     return [torch.cat(before), values.flatten(0, 1), torch.cat(written)]
 
 
@@ -65,10 +65,10 @@ def _rewind(chunks: cpu.Chunks, terms: cpu.Terms, d_out: Tensor, d_states: Tenso
     inverse, beta = terms.inverse.view_as(chunks.solved), terms.beta.view(len(d_out), -1, CHUNK, 1)
     for i, d_o in reversed(list(enumerate(d_out))):
         after.append(d_state.clone())
-        d_written = product(chunks.scores[i].mT, d_o, product(chunks.write_keys[i], d_state))
+        d_written = product(chunks.scores[i].mT, d_o, product(chunks.write_keys[i].mT, d_state))
         solved.append(product(inverse[i].mT, d_written))
-        product(chunks.queries[i].mT, d_o, d_state.mul_(chunks.decay[i]))
-        product(chunks.read_keys[i].mT, solved[-1] * beta[i], d_state, -1)
+        product(chunks.reads[i, :, 0].mT, d_o, d_state.mul_(chunks.decay[i]))
+        product(chunks.reads[i, :, 1].mT, solved[-1] * beta[i], d_state, -1)
     return [torch.cat(after[::-1]), torch.cat(solved[::-1])]
 
 
@@ -148,10 +148,11 @@ def _run_window(call: Call, grads: Grads, window: Window, states: Tensor, d_stat
 
     d_q, d_k = (sum(x.unflatten(0, (-1, group)).unbind(1)[1:], x[::group]) for x in (d_q, d_k))
     d_q *= call.scale
-    if terms.q_length is not None and terms.k_length is not None:
-        unit_q, unit_k = window.load(call.q).flatten(0, 1) / terms.q_length, terms.k[:, 0]
-        d_q = (d_q - unit_q * _dots(unit_q, d_q)) / terms.q_length
-        d_k = (d_k - unit_k * _dots(unit_k, d_k)) / terms.k_length
+    if terms.lengths is not None:
+        q_length, k_length = terms.lengths[:, 0].unbind(1)
+        unit_q, unit_k = window.load(call.q).flatten(0, 1) / q_length, terms.k[:, 0]
+        d_q = (d_q - unit_q * _dots(unit_q, d_q)) / q_length
+        d_k = (d_k - unit_k * _dots(unit_k, d_k)) / k_length
     targets = (grads.q, grads.k, grads.v, grads.g if call.per_channel else grads.g[..., None], grads.beta[..., None])
     for target, gradient in zip(targets, (d_q, d_k, d_v, d_g, d_beta), strict=True):
-        window.store(target, gradient)
+        window.store(target, gradient.view(len(window.chunks), -1, *gradient.shape[1:]))
