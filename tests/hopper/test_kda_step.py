@@ -5,6 +5,7 @@ import random
 import pytest
 import torch
 from compare import assert_same_bits
+from delta.cases import offsets_of
 
 import isodelta
 
@@ -67,3 +68,21 @@ def test_each_late_fold_is_done_once(sequences, heads):
     for step in range(66):
         served.extend(slots[-1:], starts[-1:] + step, 1)
     assert torch.equal(served.cache.storage[:, -1], together)
+
+
+def test_scouts_in_a_packed_batch():
+    """Sequences get two tokens, one or none. Empty ones name a slot that another continues, as padding may."""
+    served, draw = Served(30, 32, 32, 190), random.Random(0)
+    done = [55 + n % 8 for n in range(30)]
+    for slot, start in zip(served.slots.split(1), done, strict=True):
+        served.extend(slot, slot * 0, start)
+    for _ in range(24):
+        lengths = draw.sample([0, 0, 1, 1, 1, 2] * 5, 30)
+        slots = [n if length or draw.random() < 0.5 else draw.randrange(30) for n, length in enumerate(lengths)]
+        places = [(n, done[n] + i) for n, length in enumerate(lengths) for i in range(length)]
+        window = torch.tensor(places, device="cuda").unbind(1)
+        slots, offsets = (served.slots.new_tensor(x) for x in (slots, offsets_of(lengths)))
+        tokens = (x[window][None] for x in served.tokens)
+        out = served.cache.extend(*tokens, slots, cu_seqlens=offsets, gates=served.gates)
+        assert_same_bits(out[0], served.expected[window])
+        done = [start + length for start, length in zip(done, lengths, strict=True)]

@@ -93,8 +93,11 @@ def find_job(
             wanted = gl.where(warp == 1, place, place + ahead.distance)
             if (warp & 1 == 1) & ((warp == 1) == (wanted < ahead.first)) & (wanted < batch.sequences):
                 prefetch_rows(asked, storage, ahead, wanted, batch.sequences)
-        elif (warp == 1) & (place < ahead.first):
-            kda.prefetch_rows(requests.peek_slot(asked, place, batch.sequences), storage)
+        elif warp == 1:
+            later = requests.peek_slot(asked, place + ahead.distance, batch.sequences)
+            if place < ahead.first:
+                kda.prefetch_rows(requests.peek_slot(asked, place, batch.sequences), storage)
+            kda.prefetch_cursor(later, storage)
         sequence = place
         if (place >= ahead.sorted) & (warp != 1) & (warp != 3 if GDN else True):
             _follow()

@@ -76,7 +76,8 @@ def _measure(completes: gl.tensor, scale: gl.tensor, dtype: gl.constexpr, NORMAL
 def _load_partner(index: gl.tensor, own: gl.tensor, storage: Storage) -> gl.tuple:
     """The right operand of an earlier block."""
     source = gl.where(own == index ^ 1, notes.NEXT, notes.FAR + notes.PER_BLOCK * own) + 16 * (ptx.thread_here() & 31)
-    source, strips = notes.locate(recall(), storage) + source, ()
+    source = notes.locate(recall(), storage) + source
+    strips: gl.tuple = ()
     for j in gl.static_range(8):
         strips += (handover.load_fragment(source, 512 * j, None, gl.float16),)
     return strips
@@ -137,7 +138,8 @@ def _read_state(s: gl.tuple, v: gl.tuple, index: gl.tensor) -> gl.tuple:
 @gluon.jit
 def _load_residuals(half: gl.constexpr, index: gl.tensor, storage: Storage, dtype: gl.constexpr) -> gl.tuple:
     """Of the first three blocks, and zero from this one on."""
-    source, r = notes.locate(recall(), storage) + (notes.RESIDUALS + 16 * ptx.thread_here()), ()
+    source = notes.locate(recall(), storage) + (notes.RESIDUALS + 16 * ptx.thread_here())
+    r: gl.tuple = ()
     for j in gl.static_range(3):
         r += (handover.load_fragment(source, notes.PER_BLOCK * j + 2048 * half, j < index, dtype),)
     return r

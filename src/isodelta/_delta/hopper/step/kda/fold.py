@@ -88,7 +88,9 @@ def _solve_update(dtype: gl.constexpr) -> gl.tuple:
 def _solved(r: gl.tuple) -> gl.tuple:
     """The strips of U^T for both halves of V. `update` has taken N's place."""
     lane, zero = ptx.thread_here(), gl.zeros([64, 16], gl.float32, BLOCK)
-    lanes, low, high = shared(IMAGE) + 16 * (lane & 7 | lane >> 1 & 8 | lane << 1 & 16), (), ()
+    lanes = shared(IMAGE) + 16 * (lane & 7 | lane >> 1 & 8 | lane << 1 & 16)
+    low: gl.tuple = ()
+    high: gl.tuple = ()
     for i in gl.static_range(4):
         u = zero, zero
         for j in gl.static_range(i + 1):
@@ -113,7 +115,8 @@ def fold(r: gl.tuple, base: gl.tensor) -> None:
     for half in range(2):
         ptx.keep_rolled()
         before = cut(stored.load(recall().state, half, dtype))
-        lanes, after = operands.left_lanes(shared(WRITES)), ()
+        lanes = operands.left_lanes(shared(WRITES))
+        after: gl.tuple = ()
         for j in gl.static_range(8):
             state = before[j] * load_vector(shared(DECAY) + 64 * j, 16)
             for i in gl.static_range(4):

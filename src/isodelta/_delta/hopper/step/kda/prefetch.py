@@ -3,6 +3,7 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from isodelta._delta.hopper import ptx
 from isodelta._delta.hopper.step import requests, stored
 from isodelta._delta.hopper.step.kda import gates as ring
 from isodelta._delta.hopper.step.kda import notes
@@ -32,3 +33,11 @@ def prefetch_rows(slot: gl.tensor, storage: Storage) -> None:
         to_l2(noted, gl.where(start < 16, 0, notes.IMAGE + notes.image_size(start >> 4)))
         to_l2(noted + notes.NEXT, notes.PER_BLOCK * (start >> 4 & 1))
         to_l2(noted + notes.FAR, notes.PER_BLOCK * (start >> 4 & 2))
+
+
+@gluon.jit
+def prefetch_cursor(slot: gl.tensor, storage: Storage) -> None:
+    """And the count of noted blocks, for a block of threads that starts soon."""
+    home = stored.home(storage, slot, gl.program_id(0))
+    operands = home.cursor, notes.locate(home, storage) + notes.MARKS, requests.exists(storage, slot)
+    ptx.do("@$3 prefetch.global.L2 [$1]; @$3 prefetch.global.L2 [$2];", ",l,l,b", operands)
