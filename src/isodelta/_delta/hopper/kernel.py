@@ -81,7 +81,7 @@ def _run_tiles(
     # With checkpoints a pair lacks the registers for the fast step, and waits for memory anyway.
     LEAN: gl.constexpr = BLOCKS == 1 or (BLOCKS == 2 and states.checkpoints is not None)
     if first < end:
-        if not LEAN:
+        if not LEAN and BLOCKS != 2:
             ahead = _load_ahead(first, half, dtype, BLOCKS)
         for t in range(first, end):
             store_checkpoint(states, piece, half, piece.start + 64 * (t - first), state)
@@ -90,6 +90,8 @@ def _run_tiles(
                 s = narrow(state, dtype)
                 buffers.wait(READY, t, BLOCKS)
                 state = chain.lean_step(state, s, tile)
+            elif BLOCKS == 2:  # a pair is short of buffers, so its release must not wait for the next tile
+                state = mma.finish(chain.start_fast_step(state, _load_ahead(t, half, dtype, BLOCKS), tile, dtype), 0)
             else:
                 state = chain.start_fast_step(state, ahead, tile, dtype)
                 ahead = _load_ahead(gl.minimum(t + 1, end - 1), half, dtype, BLOCKS)
