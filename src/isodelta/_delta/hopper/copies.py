@@ -86,6 +86,7 @@ def pointer_to(x: PerToken, batch_row: gl.tensor, token: gl.tensor, head: gl.ten
 
 @gluon.constexpr_function
 def _is_opening(tile: gl.tuple_type) -> bool:
+    """Whether it is a `schedule.Opening`, and no `Tile`."""
     return "image" in tile.fields
 
 
@@ -106,7 +107,7 @@ def load_wide(
 
 @gluon.jit
 def _load_keys(
-    t: gl.tensor, tile: Tile, head: gl.tensor, BLOCKS: gl.constexpr, KERNEL: gl.constexpr, with_q: gl.tensor
+    t: gl.tensor, tile: gl.tuple, head: gl.tensor, BLOCKS: gl.constexpr, KERNEL: gl.constexpr, with_q: gl.tensor
 ) -> None:
     if chains(BLOCKS):
         buffers.wait(RELEASED, t - buffers.depth(KEYS, BLOCKS), BLOCKS)
@@ -146,7 +147,7 @@ def apply_gates(gates: Gates, loaded: gl.tuple, a_log: gl.tensor | None, dt_bias
 @gluon.jit
 def feed_keys(
     t: gl.tensor,
-    tile: Tile,
+    tile: gl.tuple,
     group: gl.tensor,
     gates: Gates,
     BLOCKS: gl.constexpr,
@@ -213,7 +214,7 @@ def share_records(tiles: gl.tensor, dtype: gl.constexpr, BLOCKS: gl.constexpr) -
 
 
 @gluon.jit
-def feed_values(t: gl.tensor, tile: Tile, BLOCKS: gl.constexpr, source: gl.tensor | None = None) -> None:
+def feed_values(t: gl.tensor, tile: gl.tuple, BLOCKS: gl.constexpr, source: gl.tensor | None = None) -> None:
     at, ready = buffers.at(VALUES, t, BLOCKS), buffers.barrier(READY, t, BLOCKS)
     buffers.wait(STORED, t - buffers.depth(VALUES, BLOCKS), BLOCKS)
     ptx.expect(ready, buffers.halves(BLOCKS) * MATRIX)
@@ -226,7 +227,7 @@ def feed_values(t: gl.tensor, tile: Tile, BLOCKS: gl.constexpr, source: gl.tenso
 
 
 @gluon.jit
-def store_output(t: gl.tensor, tile: Tile, BLOCKS: gl.constexpr, target: gl.tensor | None = None) -> None:
+def store_output(t: gl.tensor, tile: gl.tuple, BLOCKS: gl.constexpr, target: gl.tensor | None = None) -> None:
     at = buffers.at(VALUES, t, BLOCKS)
     buffers.wait(WRITTEN, t, BLOCKS)
     if tile.blank:

@@ -99,6 +99,47 @@ def _checkpoint(
     states.store(pool + row * layout[1], (layout[2], layout[3]), (row >= 0) & (row < layout[0]), value, state, K, V)
 
 
+@triton.jit
+def _run_stretch(
+    state: tl.tuple,
+    begin: tl.tensor,
+    end: tl.tensor,
+    rows: tl.tuple,
+    stream: tl.tuple,
+    saved: tl.tuple | None,
+    writers: tl.tensor | None,
+    decays: tl.tensor | None,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> tl.tuple:
+    """From one checkpoint to the next, which keeps them out of the pipelined loop. Returns the state and its tile."""
+    q, k, v, out, q_token, k_token, v_token, out_token = rows
+    matrices, scales, place, size, value, v_heads = stream
+    stop = end
+    if saved is not None:
+        checkpoints, layout, entries, entry_stride, computed = saved
+        _checkpoint(checkpoints, layout, entries + begin * entry_stride, computed, value, state, K, V)
+        later = begin + 1 + tl.arange(0, 128)
+        due = tl.load(entries + later * entry_stride, later < end, 0) >= 0
+        stop = tl.min(tl.where(due, later, begin + 128))
+    for tile in tl.range(begin, stop, num_stages=STAGES):
+        done = tl.cast(tile, tl.int64) * TILE
+        tokens = tl.minimum(size - done, TILE).to(tl.int32)
+        q_now, k_now = q + tiles.aligned(done * q_token, K), k + tiles.aligned(done * k_token, K)
+        values = tiles.load_rows(v + tiles.aligned(done * v_token, V), v_token, tokens, value, V)
+        solved, scaled = matrices + (place + done) * tiles.TRIANGLE, scales + (place + done) * tiles.SCALES
+        if writers is None:
+            state, output = step(state, q_now, k_now, q_token, k_token, values, solved, scaled, tokens, K)
+        else:
+            written, decay = writers + tiles.aligned(done * k_token, K), decays + done // TILE * v_heads * K
+            state, output = step_by_channel(
+                state, q_now, k_now, written, k_token, decay, values, solved, scaled, tokens, K
+            )
+        tiles.store_transposed(out + tiles.aligned(done * out_token, V), out_token, tokens, value, output, V)
+    return state, stop
+
+
 @triton.jit(do_not_specialize=range(13, 34))
 def chain(
     q: tl.tensor,
@@ -202,28 +243,13 @@ def chain(
         layout = (checkpoint_count, checkpoint_slot, checkpoint_key, checkpoint_value)
         entries += (first // TILE + n) * entry_stride
 
-    while begin < end:  # from checkpoint to checkpoint, which keeps them out of the pipelined loop
-        stop = end
-        if checkpoints is not None:
-            _checkpoint(checkpoints, layout, entries + begin * entry_stride, computed, value, state, K, V)
-            later = begin + 1 + tl.arange(0, 128)
-            due = tl.load(entries + later * entry_stride, later < end, 0) >= 0
-            stop = tl.min(tl.where(due, later, begin + 128))
-        for tile in tl.range(begin, stop, num_stages=STAGES):
-            done = tl.cast(tile, tl.int64) * TILE
-            tokens = tl.minimum(size - done, TILE).to(tl.int32)
-            q_now, k_now = q + tiles.aligned(done * q_token, K), k + tiles.aligned(done * k_token, K)
-            values = tiles.load_rows(v + tiles.aligned(done * v_token, V), v_token, tokens, value, V)
-            solved, scaled = matrices + (place + done) * tiles.TRIANGLE, scales + (place + done) * tiles.SCALES
-            if writers is None:
-                state, output = step(state, q_now, k_now, q_token, k_token, values, solved, scaled, tokens, K)
-            else:
-                written, decay = writers + tiles.aligned(done * k_token, K), decays + done // TILE * v_heads * K
-                state, output = step_by_channel(
-                    state, q_now, k_now, written, k_token, decay, values, solved, scaled, tokens, K
-                )
-            tiles.store_transposed(out + tiles.aligned(done * out_token, V), out_token, tokens, value, output, V)
-        begin = stop
+    rows, stream = (q, k, v, out, q_token, k_token, v_token, out_token), (matrices, scales, place, size, value, v_heads)
+    saved = None if checkpoints is None else (checkpoints, layout, entries, entry_stride, computed)
+    # Within an outer loop the tiles can take a sixth longer. So the first stretch has its own copy.
+    if checkpoints is not None and STAGES > 1 and begin < end:
+        state, begin = _run_stretch(state, begin, end, rows, stream, saved, writers, decays, K, V, STAGES)
+    while begin < end:
+        state, begin = _run_stretch(state, begin, end, rows, stream, saved, writers, decays, K, V, STAGES)
 
     at = carry + ((window + 1) % 2 * v_heads + head) * (K * V)
     states.store(at, (1, K), computed & (window < closes), value, state, K, V)

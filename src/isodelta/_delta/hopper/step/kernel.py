@@ -103,10 +103,13 @@ def find_job(
             _follow()
             sequence = requests.folds_first(place, ahead.sorted, ahead.tokens, batch, asked, storage)
         if warp != 0:
+            if batch.offsets is None and warp == 2:
+                requests.post_tokens(shared(AT), sequence, tokens, gates, batch, storage)
             _follow()
             if warp == 2:
                 _lead(sequence, batch, ahead)
-                requests.post_tokens(shared(AT), sequence, tokens, gates, batch, storage)
+                if batch.offsets is not None:
+                    requests.post_tokens(shared(AT), sequence, tokens, gates, batch, storage)
             if not GDN and warp == 3:
                 scout.post_arrival(sequence, watched, batch, asked, storage)
             if batch.offsets is not None and (warp == 1) & (place == 0):

@@ -319,8 +319,8 @@ def admit(
         taken = cursor[2] + job.snapshot
         copy = home(storage, target, head).cursor
         _store_cursor(copy, (taken, gl.to_tensor(0), taken, storage.stamp), live & (target >= 0))
+        if (count > long.above) & (head == 0):
+            _list_span(job, sequence, request, live, batch, long)
         if not live:
             batch_row, first = _first_token(batch, sequence)
             _fill(out, batch_row, first, first + count, slot >= 0)
-        if (count > long.above) & (head == 0):
-            _list_span(job, sequence, request, live, batch, long)

@@ -77,8 +77,8 @@ def _route_row(at: gl.tuple, job: Job, storage: Storage, base: gl.tensor, positi
 
 @gluon.jit
 def _keep_row(route: gl.tuple) -> None:
-    text: gl.constexpr = """{ .reg .b32 x<8>;
-        ld.shared.v4.b32 {x0, x1, x2, x3}, [$1]; ld.shared.v4.b32 {x4, x5, x6, x7}, [$4];
+    text: gl.constexpr = """{ .reg .b32 x<8>; mov.b64 {x0, x1}, 0; mov.b64 {x2, x3}, 0; mov.b64 {x4, x5}, 0;
+        mov.b64 {x6, x7}, 0; @$3 ld.shared.v4.b32 {x0, x1, x2, x3}, [$1]; @$6 ld.shared.v4.b32 {x4, x5, x6, x7}, [$4];
         @$3 st.global.v4.b32 [$2], {x0, x1, x2, x3}; @$6 st.global.v4.b32 [$5], {x4, x5, x6, x7}; }"""
     ptx.do(text, ",r,l,b,r,l,b", route)
 
@@ -191,5 +191,5 @@ def keep_rest(tokens: Tokens, gates: Gates, job: Job, storage: Storage) -> None:
             _keep_row((at, job.k + target, keys, at + 2048, job.v + target, gl.to_tensor(True)))
             at, row = at + 4096, wrap(row + 8, storage)
         if gates.channel_stride is None:
-            operands = job.gates + 8 * requests.ring_row(job.ring_row + first + thread, storage), loaded[0]
-            ptx.do(_KEEP_GATES, ",l,b,f,f", operands + copies.apply_gates(gates, loaded, a_log, dt_bias))
+            place = job.gates + 8 * requests.ring_row(job.ring_row + first + thread, storage)
+            ptx.do(_KEEP_GATES, ",l,b,f,f", (place, loaded[0]) + copies.apply_gates(gates, loaded, a_log, dt_bias))
