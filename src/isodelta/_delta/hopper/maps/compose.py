@@ -112,8 +112,9 @@ def _round(p: gl.tensor, diagonal: gl.tensor, strip: gl.tensor, dtype: gl.conste
     """
     lane = ptx.lane()
     operands = cut(p) + cut(narrow(p, dtype)) + (diagonal, strip, (lane >> 2) - 2 * (lane & 3))
-    types: gl.constexpr = (gl.float32,) * 8 + (dtype.value,) * 8 + (gl.float32,)
-    found = gl.inline_asm_elementwise(_gathering(dtype), _GATHERING, operands, types, False, 8)
+    found = gl.inline_asm_elementwise(
+        _gathering(dtype), _GATHERING, operands, (gl.float32,) * 8 + (dtype.value,) * 8 + (gl.float32,), False, 8
+    )
     return glue(found[:8]), found[16], glue(found[8:16])
 
 
