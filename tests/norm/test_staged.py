@@ -1,12 +1,24 @@
 """Odd and wide rows, which recent GPUs pass through shared memory."""
 
+import itertools
+import math
 from dataclasses import replace
+from random import Random
 
 import pytest
 import torch
 from compare import assert_same_bits
 from norm.cases import NORMS
-from rowtools import assert_accurate, assert_all_same, needs_triton, randn, views, with_gradients
+from rowtools import (
+    SHARED_BYTES,
+    assert_accurate,
+    assert_all_same,
+    needs_triton,
+    planning_for,
+    randn,
+    views,
+    with_gradients,
+)
 
 import isodelta
 from isodelta._core import plans
@@ -90,3 +102,25 @@ def test_a_program_does_the_sums_of_one_that_is_late(monkeypatch):
     assert expected[2][1:].isfinite().all()
     retile(monkeypatch, lanes=30, patience=0)
     assert_all_same(NORMS[name].per_row(tensors, weights, cotangents), expected)
+
+
+def test_every_plan_fits():
+    from isodelta._norm import tiling
+
+    random, cpu = Random(0), torch.device("cpu")
+    edges = [18 * 2**i for i in range(2, 17)] + [132 * 8192, 55_296, 27_648, 13_824]
+    widths = [edge + i for edge in edges for i in (-1, 0, 1)] + [int(2 ** random.uniform(5, 21)) for _ in range(300)]
+    with planning_for("sm_90"):
+        for width, kind, dtype in itertools.product(widths, ("l2", "add", "silu"), (torch.float16, torch.float32)):
+            forward = tiling.forward(kind, "pairwise", False, width, 1, True, (dtype,) * 3 + (torch.float32,), cpu)
+            if isinstance(forward, tiling.Staged):
+                assert forward.shared + 2**16 < SHARED_BYTES["sm_90"]  # the serving families' sums need some
+            plan = tiling.backward(kind, False, width, math.gcd(width, 8), True, dtype, cpu)
+            view = tiling.backward(kind, False, width, 1, False, torch.bfloat16, cpu)
+            assert type(view) is type(plan)
+            assert (view.rows, view.block, view.warps, view.lanes) == (plan.rows, plan.block, plan.warps, plan.lanes)
+            if isinstance(plan, tiling.Staged):
+                assert plan.shared + 1024 <= SHARED_BYTES["sm_90"]
+                assert plan.each <= 18
+                assert plan.stages >= plan.lead + 2
+                assert plan.blocks == 1 or 0 < plan.blocks * plan.lanes <= tiling.PROCESSORS

@@ -7,6 +7,7 @@ The weight's gradient depends on the backward's `rows` and `lanes`, and the stag
 import functools
 import math
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 import triton
@@ -166,7 +167,13 @@ def _staged_forward(plan: Plan, x_size: int, other_size: int, _: int, y_size: in
     block = plan.width if buffers * plan.width * (size + growth) <= 108 * 1024 else 2 * PAIRWISE_CHUNK
     step, headroom = min(rows.power_of_two(block), PAIRWISE_CHUNK), _room(block, growth)
     warps = 2 if step < PAIRWISE_CHUNK else 4 if block < 8192 else 8
-    changes = {"vector": step // (32 * warps), "rows": 1, "block": block, "warps": warps, "dense": False}
+    changes: dict[str, Any] = {
+        "vector": step // (32 * warps),
+        "rows": 1,
+        "block": block,
+        "warps": warps,
+        "dense": False,
+    }
     changes["ahead"] = _AHEAD // (buffers * plan.width * size) if block == plan.width else 0
     return Staged(
         **vars(plan) | changes, room=headroom + _room(block, size), buffers=buffers, step=step, headroom=headroom
@@ -221,7 +228,14 @@ def _staged_backward(plan: Plan, dense: bool, streams: int, size: int) -> Staged
     boxes = 2 * (1 + (plan.kind in ("silu", "sigmoid")))
     boxes = boxes if width % 16 and spare - boxes >= 3 * streams else 0
     stages = max(min((spare - boxes) // streams, 3 if block == width else 7), 2)
-    changes = {"rows": tile_rows, "block": block, "warps": warps, "dense": dense, "registers": 128, "lanes": lanes}
+    changes: dict[str, Any] = {
+        "rows": tile_rows,
+        "block": block,
+        "warps": warps,
+        "dense": dense,
+        "registers": 128,
+        "lanes": lanes,
+    }
     changes |= {"stages": stages, "ahead": int(block < width and stages < 7)}
     lead = 0 if block == width else (stages - 1) // 2
     return Staged(**vars(plan) | changes, room=room, buffers=stages * streams + boxes, lead=lead, boxed=boxes > 0)

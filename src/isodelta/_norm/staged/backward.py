@@ -215,7 +215,7 @@ def staged_backward(
     polled = tl.zeros((32 * PLAN.warps,), tl.float32)
 
     for leading in range(turns + LEAD + 1):
-        turn, early = leading - LEAD, lane + leading.to(tl.uint32).to(tl.int64) * lanes
+        turn, early = leading - LEAD, lane + tl.cast(leading, tl.uint32).to(tl.int64) * lanes
         tile, working = early - LEAD * lanes, (turn >= 0) & (turn < turns)
         coming = _load_scales(scales, early + lanes, count, PLAN)
         if sums is not None and not EARLY:
@@ -226,7 +226,7 @@ def staged_backward(
         if leading < turns:
             buffers, barrier = _stage(header, leading, len(sources), PLAN)
             if not PLAN.scattered:
-                staging.wait(barrier, leading.to(tl.uint32) // PLAN.stages)
+                staging.wait(barrier, tl.cast(leading, tl.uint32) // PLAN.stages)
             values = _values(buffers, summed, early, left, count, PLAN)
             for i in tl.static_range(EACH):
                 part = _add_product(part, values[i], queue[LEAD], factors[i], _column(i, span, PLAN)[1], PLAN)
