@@ -52,8 +52,22 @@ def arrive_remotely(barrier, wanted):
         ptx.do(text, ",r,b,r", (barrier, wanted, lane))
 
 
+_do = ptx.do
+
+
+@gluon.constexpr_function
+def _waiting(text):
+    """It also loses the stores of a warp that arrives on a named barrier where another already waits."""
+    return text.replace("bar.arrive 1,", "bar.sync 1,")
+
+
+@gluon.jit
+def do(text: gl.constexpr, constraints: gl.constexpr = None, operands=None):
+    _do(_waiting(text), constraints, operands)
+
+
 def arrive_with_every_lane():
-    for function in (init_barrier, arrive, expect, arrive_remotely):
+    for function in (init_barrier, arrive, expect, arrive_remotely, do):
         setattr(ptx, function.__name__, function)
 
 

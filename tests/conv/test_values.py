@@ -25,6 +25,12 @@ def test_every_width_against_the_oracle(width, device):
     assert_accurate(case.run(activation), case.run(activation, exact=True))
 
 
+@pytest.mark.parametrize("channels", [129] if INTERPRETED else [65, 257, 522, 4098])
+def test_channels_that_fill_no_whole_block(channels, device):
+    case = Case.make(device, HALF, 17 if INTERPRETED else LONG, channels)
+    assert_accurate(case.run(), case.run(exact=True))
+
+
 def test_a_dense_batch_without_bias_or_state(device):
     case = Case.make(device, torch.float32, 256, batch=1 if INTERPRETED else 2)
     results, exact = (

@@ -28,6 +28,8 @@ INTERPRETED_TESTS = [
     "test_accuracy.py::test_any_norm[fp16_80x72-cpu-mixed]",
     "test_accuracy.py::test_weak_gates_survive_resets[fp32_24x40-cpu--inf]",
     "test_backward.py::test_normalisation_off[fp32_24x40-cpu]",
+    "test_backward.py::test_any_head_size[cpu-torch.float32-3-1]",
+    "test_backward.py::test_fp16_with_fused_gates_and_padding[fp16_80x72-cpu]",
     "test_backward.py::test_unchecked_bad_offsets[fp32_24x40]",
     "test_kda.py::test_a_tile_and_a_bit[float32_40x24-cpu]",
     "test_portable.py::test_windows_do_not_change_bits[fp32_24x40-3-[70, 70, 400, 401, 529, 700]]",
@@ -89,7 +91,7 @@ def test_in_the_interpreter():
         ("sm_86", torch.float32, 256, 512, "forward"),
         ("sm_90", torch.bfloat16, 96, 24, "both"),
         ("sm_90", torch.bfloat16, 256, 512, "forward"),
-        ("sm_90", torch.float16, 7, 64, "forward"),
+        ("sm_90", torch.float16, 7, 64, "both"),
         ("sm_100", torch.bfloat16, 128, 128, "both"),
         ("gfx942", torch.bfloat16, 256, 512, "both"),
         ("gfx942", torch.float32, 256, 512, "forward"),
@@ -103,7 +105,7 @@ def test_in_the_interpreter():
 def test_compiles_and_fits_in_shared_memory(target, dtype, key_dim, value_dim, passes, monkeypatch):
     from offline import compiling_for
 
-    from isodelta._delta.portable import backward, config, forward
+    from isodelta._delta.portable import backward, config, forward, scaled
 
     gpu = config.Gpu(*GPUS[target], processors=1)
     monkeypatch.setattr(config, "gpu_of", lambda _: gpu)
@@ -115,8 +117,11 @@ def test_compiles_and_fits_in_shared_memory(target, dtype, key_dim, value_dim, p
         forward.forward(call)
         if with_backward:
             states = (call.cu_seqlens, call.initial, call.final)
-            backward.backward(Call(*x, x.v, 0.1, True, gates, *states), Grads(*x, call.final))
+            arguments = Call(*x, x.v, 0.1, True, gates, *states), Grads(*x, call.final)
+            scaled.backward(*arguments, backward.backward) if dtype == torch.float16 else backward.backward(*arguments)
     names = {"plan", "prepare", "chain"} | ({"sweeps", "gradients", "finish", "fill"} if with_backward else set())
+    if with_backward and dtype == torch.float16:
+        names |= {"find_peaks", "choose_factors", "tame", "restore", "restore_state"}
     assert {kernel.name for kernel in kernels} == names
     for kernel in kernels:
         assert kernel.metadata.shared <= gpu.shared_bytes, kernel.name

@@ -21,13 +21,13 @@ from isodelta._delta.grads import Grads  # noqa: E402
 from isodelta._delta.hopper import driver, forward, shapes  # noqa: E402
 from isodelta._delta.hopper.backward import host, places  # noqa: E402
 
-RAW = call_with(normalize=False, fused=True)
+RAW, HALF = call_with(normalize=False, fused=True), call_with(torch.float16, normalize=False)
 
 
 @pytest.mark.parametrize(
     ("call", "blocks"),
-    [*((CALLS["packed"], n) for n in (*shapes.PACE, None)), (RAW, 1), (RAW, None)],
-    ids=lambda x: str(getattr(x, "normalize", x)),
+    [*((CALLS["packed"], n) for n in (*shapes.PACE, None)), (RAW, 1), (RAW, None), (HALF, 1), (HALF, None)],
+    ids=lambda x: f"{x.q.dtype}-{x.normalize}" if isinstance(x, Call) else str(x),
 )
 def test_products_overlap_and_loops_hardly_spill(call, blocks, monkeypatch, capsys, tmp_path):
     """The sweeps in a cluster of `blocks`, or else the gradients."""
