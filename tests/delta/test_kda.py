@@ -172,7 +172,11 @@ def test_gradients_of_padding(kind):
 
 @pytest.mark.parametrize(
     ("dtype", "key_dim", "value_dim"),
-    [(torch.bfloat16, 256, 512), (torch.bfloat16, 95, 65), (torch.float16, 16, 16), (torch.float32, 3, 1)],
+    [
+        *((torch.bfloat16, *sizes) for sizes in ((256, 512), (95, 65), (64, 64), (32, 128), (32, 48), (16, 16))),
+        *((torch.float16, *sizes) for sizes in ((96, 64), (16, 16))),
+        (torch.float32, 3, 1),
+    ],
     ids=str,
 )
 def test_any_head_size(device, dtype, key_dim, value_dim):

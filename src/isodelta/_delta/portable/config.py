@@ -70,6 +70,8 @@ def gradients(gpu: Gpu, dtype: torch.dtype, key_dim: int, value_dim: int, per_ch
     """Where one block is all, two small ones on an SM are faster."""
     if dtype == torch.float32:
         return Blocks(32, 4, 1)
+    if per_channel and gpu.generation == 9:  # two warps use no wgmma, which Triton 3.6 gets wrong
+        return Blocks(32, 2, 1)
     if per_channel or gpu.generation is None or max(key_dim, value_dim) <= 64:
         return Blocks(64, 4, 2 if gpu.generation == 9 else 1)
     return Blocks(64, 8, 3 if gpu.generation == 9 else 1)
