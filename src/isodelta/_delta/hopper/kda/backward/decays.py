@@ -145,7 +145,10 @@ def across_blocks(
             d_written = times_transposed(readers[m], _turned(places.by_overlaps, m, b, dtype), d_written)
         d_g, _ = gl.broadcast(passing[b][:, None], d_q)
         d_g = _to_gates(lane, gl.fma(q, d_q, k * d_k), d_g, dtype, _since)
-        d_g = _to_gates(lane, widen(writers[b]) * d_written, d_g, dtype, _until)
+        written = widen(writers[b])
+        if dtype == gl.float16:
+            written = widen(_turned(places.k, b, own_block(), dtype)) * _weights(lane, g[b], _until)
+        d_g = _to_gates(lane, written * d_written, d_g, dtype, _until)
         since = _weights(lane, g[b], _since)
         totals, passing = (
             ((d_q * since, gl.fma(d_k, since, d_written * _weights(lane, g[b], _until)), d_g),) + totals,
