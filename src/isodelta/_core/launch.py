@@ -6,8 +6,8 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+import triton  # before any part of it, or two threads' first imports can meet halfway
 from torch import Tensor
-from triton.compiler import make_backend
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from isodelta._core import cuda, plans
@@ -77,6 +77,7 @@ class Launcher:
         elsewhere = device != torch._C._cuda_getDevice()
         if launched := compiled is None or elsewhere:
             with torch.cuda.device(device), turn_to_compile(lookup):
+                torch.cuda.set_device(device)  # a new thread has no context yet, and tensor maps need one
                 if reserve:
                     _reserve(self.kernel.warmup(*arguments, grid=grid, enable_fp_fusion=False, **options), reserve)
                 compiled = _compiled[lookup] = self.kernel[grid](*arguments, enable_fp_fusion=False, **options)
@@ -98,7 +99,7 @@ def _reserve(compiled: Any, size: int) -> None:
         metadata = compiled.metadata = compiled.metadata._replace(
             shared=-(-compiled.metadata.shared // 128) * 128 + size
         )
-        compiled.packed_metadata = make_backend(metadata.target).pack_metadata(metadata)
+        compiled.packed_metadata = triton.compiler.make_backend(metadata.target).pack_metadata(metadata)
 
 
 def _launch(run: Any, device: int, maps: list[tuple[int, dict[str, Any]]], values: list[Any]) -> None:

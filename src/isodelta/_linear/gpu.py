@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+import triton  # noqa: F401  # first, as in `_core.launch`
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 

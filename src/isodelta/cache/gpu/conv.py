@@ -4,6 +4,7 @@ import dataclasses
 import functools
 
 import torch
+import triton  # noqa: F401  # first, as in `_core.launch`
 import triton.language as tl
 from torch import Tensor
 
