@@ -94,14 +94,18 @@ def test_errors_are_one_devices(ranks, device, size, by, name):
     """With a different weak gate in each head, a wrong gradient of the state shows on all ranks but the last."""
     sharding = {"cu_seqlens": [0, 256] if size == 2 else [0, 37, 300], "by": by}
     sizes, heads = (128, 128) if device.type == "cuda" else (32, 32), (16, 16)  # with few, dbeta's error is noisy
-    inputs = problem(name, sharding, torch.bfloat16, sizes, heads, False)
-    found, whole = both(ranks, size, sharding, name, device, inputs)
-    if by == "heads":
-        assert_same_results(found[: 2 + len(inputs[0])], whole[: 2 + len(inputs[0])])
-    wide = [[None if x is None else x.double() for x in group] for group in inputs]
-    exact = work.differentiate(isodelta.reference, name, CPU, *wide, cu_seqlens=torch.tensor(sharding["cu_seqlens"]))
-    for i, (a, b, c) in enumerate(zip(found, whole, exact, strict=True)):
-        assert relative_error(a, c) <= 1.1 * relative_error(b, c) + 3e-7, i
+    offsets, errors = torch.tensor(sharding["cu_seqlens"], device=device), []
+    # On Hopper dg's error is mostly one number for each head and chunk, so it moves by a quarter between draws.
+    for _ in range(12 if (device.type, by, name) == ("cuda", "time", "gated_delta_rule") else 1):
+        inputs = problem(name, sharding, torch.bfloat16, sizes, heads, False)
+        found, whole = both(ranks, size, sharding, name, device, inputs)
+        if by == "heads":
+            assert_same_results(found[: 2 + len(inputs[0])], whole[: 2 + len(inputs[0])])
+        wide = [[None if x is None else x.double() for x in group] for group in inputs]
+        exact = work.differentiate(isodelta.reference, name, device, *wide, cu_seqlens=offsets)
+        errors.append([[relative_error(*pair) for pair in zip(x, exact, strict=True)] for x in (found, whole)])
+    group, alone = torch.tensor(errors).square().mean(0).sqrt()
+    assert (group <= 1.1 * alone + 3e-7).all(), group / alone
 
 
 @pytest.mark.gpu
