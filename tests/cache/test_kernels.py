@@ -55,7 +55,7 @@ def test_compiles_with_wide_accesses(target, rule, monkeypatch):
 
     monkeypatch.setattr(ops, "choose_path", lambda *_: "portable")
     monkeypatch.setattr(checks, "values_wanted", lambda _: False)
-    monkeypatch.setattr(forward, "forward", lambda *_, **__: None)
+    monkeypatch.setattr(forward, "allocated", lambda *_, **__: lambda: None)
     model = Model(torch.device("cpu"), torch.bfloat16, 128, 128, rule)
     cache, slots = model.cache(2), model.indices([0])
     with compiling_for(target) as kernels:

@@ -123,8 +123,8 @@ class Window:
         if self.dead is None:
             self.rows(x).copy_(rows)
         else:
-            sequence, token = (~self.dead).nonzero(as_tuple=True)
-            x[self.index[0][sequence, 0], self.index[1][sequence, token]] = rows[sequence, token]
+            sequence, place = (~self.dead).nonzero(as_tuple=True)
+            x[self.index[0][sequence, 0], self.index[1][sequence, place]] = rows[sequence, place]
 
 
 def forward(call: Call) -> None:

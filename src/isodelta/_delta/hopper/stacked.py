@@ -42,8 +42,8 @@ def _trade(a: gl.tensor, b: gl.tensor) -> gl.tuple:
             mov.b32 $4, $10; mov.b32 $5, $11; mov.b32 $6, $14; mov.b32 $7, $15;"""
         return gl.inline_asm_elementwise(text, "=&f," * 8 + "f," * 7 + "f", [a, b], (gl.float32,) * 2, True, 4)
     else:
-        text: gl.constexpr = "mov.b32 $0, $4; mov.b32 $1, $6; mov.b32 $2, $5; mov.b32 $3, $7;"
-        return gl.inline_asm_elementwise(text, "=&r," * 4 + "r,r,r,r", [a, b], (a.dtype, a.dtype), True, 4)
+        moves: gl.constexpr = "mov.b32 $0, $4; mov.b32 $1, $6; mov.b32 $2, $5; mov.b32 $3, $7;"
+        return gl.inline_asm_elementwise(moves, "=&r," * 4 + "r,r,r,r", [a, b], (a.dtype, a.dtype), True, 4)
 
 
 @gluon.jit

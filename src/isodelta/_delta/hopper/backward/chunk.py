@@ -147,7 +147,7 @@ def _add_term(
     The LAST such product frees the states.
     """
     rows = _own_rows(side * CHUNK + tile * MATRIX)
-    strips = _load_strip(rows, 0, dtype), _load_strip(rows, 1, dtype)
+    strips: gl.tuple = _load_strip(rows, 0, dtype), _load_strip(rows, 1, dtype)
     factor = settled(factor)[:, None]
     x = mma.finish(x, 0)
     if LAST:
