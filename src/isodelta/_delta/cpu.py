@@ -196,9 +196,15 @@ def _padded(size: int) -> int:
 def load_states(call: Call, group: list[Sequence], pool: Tensor | None) -> Tensor:
     """[sequences, HV, padded K, padded V]."""
     key_dim, (_, _, v_heads, value_dim) = call.k.shape[3], call.v.shape
-    state = call.v.new_zeros((len(group), v_heads, _padded(key_dim), _padded(value_dim)), dtype=torch.float32)
-    if pool is not None:
-        state[:, :, :key_dim, :value_dim] = pool[_slots(group, call.initial_slots)]
+    shape = len(group), v_heads, _padded(key_dim), _padded(value_dim)
+    if pool is None:
+        return call.v.new_zeros(shape, dtype=torch.float32)
+    rows = _slots(group, call.initial_slots)
+    source = pool[rows[0] if len(set(rows)) == 1 else rows]  # a view, where it can be
+    if shape[2:] == (key_dim, value_dim):
+        return call.v.new_empty(shape, dtype=torch.float32).copy_(source)
+    state = call.v.new_zeros(shape, dtype=torch.float32)
+    state[:, :, :key_dim, :value_dim] = source
     return state
 
 
