@@ -107,8 +107,9 @@ def load_wide(
 
 @gluon.jit
 def _load_keys(
-    t: gl.tensor, tile: gl.tuple, head: gl.tensor, BLOCKS: gl.constexpr, KERNEL: gl.constexpr, with_q: gl.tensor
+    t: gl.tensor, tile: gl.tuple, group: gl.tensor, BLOCKS: gl.constexpr, KERNEL: gl.constexpr, with_q: gl.tensor
 ) -> None:
+    head = tile.head // group
     if chains(BLOCKS):
         buffers.wait(RELEASED, t - buffers.depth(KEYS, BLOCKS), BLOCKS)
     else:  # it sees every other tile, so it comes round its ring, of odd depth, half as often
@@ -116,8 +117,10 @@ def _load_keys(
     keyed = buffers.barrier(KEYED, t, BLOCKS)
     ptx.expect(keyed, spans.IMAGE - 2 * MATRIX if _is_opening(tile.type) else gl.where(with_q, 4 * MATRIX, 2 * MATRIX))
     if _is_opening(tile.type):
-        ptx.load_bytes(buffers.at(KEYS, t, BLOCKS), tile.image + spans.KEYS, 2 * MATRIX, keyed)
-        ptx.load_bytes(buffers.at(QUERIES, t, BLOCKS), tile.image + spans.QUERIES, 2 * MATRIX, keyed)
+        first = tile.image - (tile.head - head * group) * spans.IMAGE
+        last = first + (group - 1) * spans.IMAGE
+        ptx.load_bytes(buffers.at(KEYS, t, BLOCKS), first + spans.KEYS, 2 * MATRIX, keyed)
+        ptx.load_bytes(buffers.at(QUERIES, t, BLOCKS), last + spans.QUERIES, 2 * MATRIX, keyed)
         ptx.load_bytes(buffers.at(GATES, t, BLOCKS), tile.image + spans.GATES, spans.IMAGE - spans.GATES, keyed)
     elif (BLOCKS == 1) | (not chains(BLOCKS)):
         if with_q:
@@ -154,17 +157,16 @@ def feed_keys(
     KERNEL: gl.constexpr = _FORWARD,
     with_q: gl.tensor = _ALWAYS,
 ) -> None:
-    key_head = tile.head // group
     if not _is_opening(tile.type) and _prepares(t, BLOCKS):
         even, odd = load_gates(gates, tile, 2 * ptx.lane()), load_gates(gates, tile, 2 * ptx.lane() + 1)
         a_log = None if gates.a_log is None else index(gates.a_log, tile.head)
         dt_bias = None if gates.dt_bias is None else index(gates.dt_bias, tile.head)
-        _load_keys(t, tile, key_head, BLOCKS, KERNEL, with_q)  # its wait hides the loads above
+        _load_keys(t, tile, group, BLOCKS, KERNEL, with_q)  # its wait hides the loads above
         even, odd = apply_gates(gates, even, a_log, dt_bias), apply_gates(gates, odd, a_log, dt_bias)
         prepare.store_gates(buffers.at(GATES, t, BLOCKS), even, odd)
         ptx.arrive(buffers.barrier(KEYED, t, BLOCKS))
     elif chains(BLOCKS) or (_is_opening(tile.type) and _prepares(t, BLOCKS)):
-        _load_keys(t, tile, key_head, BLOCKS, KERNEL, with_q)
+        _load_keys(t, tile, group, BLOCKS, KERNEL, with_q)
         ptx.arrive(buffers.barrier(KEYED, t, BLOCKS))
 
 

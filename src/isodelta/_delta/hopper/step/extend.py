@@ -124,7 +124,7 @@ def arguments(geometry: Geometry, drafts: int, forms: tuple[Any, ...], *options:
     imaged = geometry.rule == "gdn"
     room = min(most, _IMAGES // (batch.bundles * spans.IMAGE.value)) * imaged
     images, table = (Pointer(len(forms) + i, torch.int32) for i in (1, 2))
-    long = spans.Spans(table, driver.Constant(imaged), images, room, above)
+    long = spans.Spans(table, driver.Constant(imaged), images, batch.bundles, room, above)
     asked = requests.Requests._make((slots, each, drafts, positions, targets))
     step = (
         requests.Tokens(q, k, v, out),

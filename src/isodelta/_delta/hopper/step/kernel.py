@@ -11,6 +11,7 @@ from triton.experimental.gluon import language as gl
 
 from isodelta._delta.hopper import copies, inverse, prepare, ptx
 from isodelta._delta.hopper.copies import Gates
+from isodelta._delta.hopper.fragments import MATRIX
 from isodelta._delta.hopper.ptx import shared
 from isodelta._delta.hopper.schedule import Batch, index
 from isodelta._delta.hopper.step import requests, rows, spans, stages, stored
@@ -137,15 +138,16 @@ def find_job(
 
 @gluon.jit
 def _gather(
-    job: Job, base: gl.tensor, folds: gl.tensor, tokens: Tokens, gates: Gates, storage: Storage, WHOLE: gl.constexpr
+    job: Job, base: gl.tensor, folds: gl.tensor, tokens: Tokens, gates: Gates, storage: Storage, only: gl.tuple | None
 ) -> None:
     tile = shared(QUERIES), shared(KEYS), shared(VALUES)
     if ptx.warp() == 3:
-        rows.gather_with_gates(tile, shared(GATES), tokens, gates, job, storage, base, WHOLE)
+        rows.gather_with_gates(tile, shared(GATES), tokens, gates, job, storage, base, only)
     else:
-        rows.gather(tile, tokens, job, storage, base, WHOLE)
+        rows.gather(tile, tokens, job, storage, base, only)
         rows.await_and_keep(tile, job, storage, base)
-        if (base == 0) & (ptx.warp() == 1):  # any sooner, and it would delay the rows, which are needed first
+        # Any sooner, and the state would delay the rows, which are needed first.
+        if only is None and (base == 0) & (ptx.warp() == 1):
             to_l2(job.state, gl.where(folds, storage.state_bytes, stored.ROUNDED * stored.CHUNK))
     if ptx.uniform(job.stop - job.start) > 8:  # each thread keeps what it has gathered itself
         rows.keep_gathered(tile, job, storage, base)
@@ -153,14 +155,27 @@ def _gather(
 
 
 @gluon.jit
+def _send(target: gl.tensor, source: gl.tensor, size: gl.tensor) -> None:
+    operands = target, source, gl.to_tensor(size)
+    ptx.do_once("cp.async.bulk.global.shared::cta.bulk_group [$1], [$2], $3;", ",l,r,r", operands)
+
+
+@gluon.jit
 def _leave_image(job: Job, tokens: Tokens, gates: Gates, storage: Storage) -> None:
     """Of the first tile. Its new rows go to the ring later, if at all."""
     whole = Job(*job[:14], gl.minimum(job.end, 64), *job[15:19], gl.to_tensor(1))
-    _gather(whole, gl.to_tensor(0), gl.to_tensor(True), tokens, gates, storage, True)
+    member = gl.program_id(0) - stored.key_head(storage, gl.program_id(0)) * storage.group
+    with_q, with_k = member == storage.group - 1, member == 0
+    _gather(whole, gl.to_tensor(0), gl.to_tensor(False), tokens, gates, storage, (with_q, with_k))
     if ptx.warp() == 0:
-        text: gl.constexpr = "cp.async.bulk.global.shared::cta.bulk_group [$1], [$2], $3;"
-        ptx.do_once(text, ",l,r,n", (job.image, shared(KEYS), spans.GATES))
-        ptx.do_once(text, ",l,r,n", (job.image + spans.GATES, shared(GATES), spans.IMAGE - spans.GATES))
+        _send(job.image + spans.VALUES, shared(VALUES), 2 * MATRIX)
+        _send(job.image + spans.GATES, shared(GATES), spans.IMAGE - spans.GATES)
+        if with_k:
+            _send(job.image + spans.KEYS, shared(KEYS), 2 * MATRIX)
+        if with_q:
+            for half in gl.static_range(2):
+                new = QUERIES + half * MATRIX + 128 * job.start
+                _send(job.image + new, shared(0) + new, MATRIX - 128 * job.start)
         ptx.await_stores()
 
 
@@ -172,7 +187,7 @@ def _replay(
     dtype: gl.constexpr = tokens.out.pointer.dtype.element_ty
     job = recall()
     strips, folds = stages.extent(job, base)
-    _gather(job, base, folds, tokens, gates, storage, False)
+    _gather(job, base, folds, tokens, gates, storage, None)
     scores, row_scales, scales = prepare.score(
         shared(KEYS), shared(QUERIES), shared(GATES), shared(VECTORS), scale, dtype, NORMALIZE
     )

@@ -231,7 +231,7 @@ def _post_job(
     # The value heads share the keys. If new ones overwrite old ones, the others may still have to read those.
     crowded = (end > storage.rows) | (stop < end)
     writer = gl.where(head == key_head(storage, head) * storage.group, THIS, OTHER)
-    writer = gl.where((start > 0) & crowded, LAST, writer)
+    writer = gl.where((start > 0) & crowded & (image == 0), LAST, writer)
     post(at, _NUMBERS, (ring_row(origin, storage), start, stop, folded, end, writer, snapshot, crowded.to(gl.int32)))
     return live, after
 

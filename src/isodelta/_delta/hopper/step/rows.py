@@ -42,29 +42,33 @@ def in_call(tokens: Tokens, job: Job, name: gl.constexpr, position: gl.tensor) -
 
 
 @gluon.jit
-def gather(at: gl.tuple, tokens: Tokens, job: Job, storage: Storage, base: gl.tensor, WHOLE: gl.constexpr) -> None:
-    """Start to copy the tile at `base` to the places of Q, K and V, with zeros up to the next multiple of 32 rows,
-    or throughout if WHOLE.
+def gather(at: gl.tuple, tokens: Tokens, job: Job, storage: Storage, base: gl.tensor, only: gl.tuple | None) -> None:
+    """Start to copy the tile at `base` to the places of Q, K and V, with zeros up to the next multiple of 32 rows.
+
+    For an image the zeros go to the end, and `only` says whether it has Q and whether it has K.
 
     Q gets only the new rows. No other row's result depends on the rest.
     """
     thread = ptx.thread_here()
     own, target = base + (thread >> 4), in_tile(thread >> 4, thread & 15)
     text: gl.constexpr = """{ .reg .pred blank; setp.ge.s32 blank, $5, $6;
-        @$7 cp.async.cg.shared.global [$1], [$2], 16, blank; @$7 cp.async.cg.shared.global [$3], [$4], 16, blank; }"""
+        @$8 cp.async.cg.shared.global [$1], [$2], 16, blank; @$7 cp.async.cg.shared.global [$3], [$4], 16, blank; }"""
     old, last = job.start - own, job.stop - own
     for part in gl.static_range(0, 64, 32):
-        if WHOLE or part == 0 or base + part < job.stop:
+        if only is not None or part == 0 or base + part < job.stop:
             for i in gl.static_range(part, part + 32, 8):
                 source = in_ring(job, storage, own + i)
                 places = at[1] + target + 128 * i, job.k + source, at[2] + target + 128 * i, job.v + source
-                ptx.do(text, ",r,l,r,l,r,r,b", places + (gl.to_tensor(i), old, (i < old) | (i >= last)))
+                wanted = (i < old) | (i >= last)
+                flags = wanted, wanted if only is None else wanted & only[1]
+                ptx.do(text, ",r,l,r,l,r,r,b,b", places + (gl.to_tensor(i), old) + flags)
     for position in range(gl.maximum(job.start, base) + (thread >> 4), gl.minimum(job.stop, base + 64), 8):
         ptx.keep_rolled()
         target = in_tile(position - base, thread & 15)
         for i in gl.static_range(3):
-            operands = at[i] + target, in_call(tokens, job, i, position)
-            ptx.do("cp.async.cg.shared.global [$1], [$2], 16;", ",r,l", operands)
+            if True if only is None or i == 2 else only[i]:
+                operands = at[i] + target, in_call(tokens, job, i, position)
+                ptx.do("cp.async.cg.shared.global [$1], [$2], 16;", ",r,l", operands)
 
 
 @gluon.jit
@@ -118,7 +122,7 @@ def gather_with_gates(
     job: Job,
     storage: Storage,
     base: gl.tensor,
-    WHOLE: gl.constexpr,
+    only: gl.tuple | None,
 ) -> None:
     """One warp's `gather`, which also brings the tile's gates, and adds the new ones to the ring if it has room."""
     text: gl.constexpr = "mov.b32 $0, 0; mov.b32 $1, 0; @$3 ld.global.cg.v2.f32 {$0, $1}, [$2];"
@@ -134,7 +138,7 @@ def gather_with_gates(
     a_log = None if gates.a_log is None else index(gates.a_log, gl.program_id(0))
     dt_bias = None if gates.dt_bias is None else index(gates.dt_bias, gl.program_id(0))
     ptx.pin()  # the gates have further to go, so they start first
-    gather(at, tokens, job, storage, base, WHOLE)
+    gather(at, tokens, job, storage, base, only)
     ptx.pin()
     both: gl.tuple = ()
     for i in gl.static_range(2):

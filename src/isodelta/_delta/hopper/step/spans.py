@@ -5,7 +5,8 @@ learns where from a table, which has a row for each long sequence in the batch's
 a batch's decodes do not weigh on its schedule.
 
 A first tile that begins with rows of the slot cannot be read from the call's tensors. The step kernel gathers it and
-leaves an image of its shared memory. Where there is no room for that, and for KDA, it computes that tile itself.
+leaves an image of its shared memory. Where there is no room for that, and for KDA, it computes that tile itself. Of a key
+head's value heads, only the first has K in its image, and only the last has Q.
 """
 
 from typing import Any, NamedTuple
@@ -32,7 +33,8 @@ IMAGE = gl.constexpr(GATES.value + 512)
 class Spans(NamedTuple):
     table: Any
     imaged: Any  # a constant: whether there can be images
-    images: Any  # [HV, room]
+    images: Any  # [room, HV]
+    heads: Any  # HV
     room: Any  # for the images of so many rows
     above: Any  # a sequence with more tokens is long
 
@@ -40,7 +42,7 @@ class Spans(NamedTuple):
 @gluon.jit
 def image(spans: Spans, row: gl.tensor, head: gl.tensor) -> gl.tensor:
     """Its address."""
-    return spans.images.to(gl.int64) + (head * spans.room + row - 1) * IMAGE
+    return spans.images.to(gl.int64) + ((row - 1) * spans.heads + head) * IMAGE
 
 
 @gluon.jit
