@@ -71,7 +71,8 @@ def _plan(device: int, *description: Any) -> _Plan:
     step, rest = arguments(*description)
     (sequences, tokens, heads), packed = step.batch[:3], step.batch.offsets is not None
     multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count
-    first, distance = -(-variant_of(step).resident * multiprocessors // heads), -(-multiprocessors // heads)
+    resident = variant_of(step).resident * multiprocessors
+    first, distance = -(-resident // heads), -(-multiprocessors // heads)
     drafting = step.asked.drafts is not None or step.asked.all_drafts > 0
     last_few = max(sequences - 32, 0) if drafting and sequences > first else _NEVER
     mean = min(-(-tokens // sequences) if packed else tokens, TILE)
@@ -81,9 +82,8 @@ def _plan(device: int, *description: Any) -> _Plan:
     scouts = step.gates.channel_stride is not None and sequences > first and mean == 1 and not drafting
     scouts &= step.long.above == _NEVER
     scouted = max(sequences - 32, first - 1, 1) if scouts else _NEVER
-    ahead = Lookahead(
-        first, distance, multiprocessors // 2, _TURN, last_few, scouted, min(first * heads, multiprocessors), even, mean
-    )
+    waiting, rehearsing = (min(first * heads, most) for most in (resident, multiprocessors))
+    ahead = Lookahead(first, distance, multiprocessors // 2, waiting, _TURN, last_few, scouted, rehearsing, even, mean)
     step = step._replace(ahead=ahead)
     depth = -(-(sequences + scouts) // _GRID_HEIGHT)
     grid = heads, -(-(sequences + scouts) // depth), depth

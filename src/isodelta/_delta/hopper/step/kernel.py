@@ -128,7 +128,7 @@ def find_job(
             requests.admit(
                 shared(AT), sequence, guess, tokens.out, batch, asked, storage, long, None if GDN else scout.taken
             )
-        if (place < ahead.first) & (_rank() > ahead.prompt):
+        if (_rank() > ahead.prompt) & (_rank() < ahead.waiting):
             if requests.recall(shared(AT)).stop > 0:
                 await_turn(_rank() - ahead.prompt, ahead)
         if not GDN:

@@ -168,11 +168,12 @@ def _store_output(out: PerToken, block: Block, o: gl.tuple, r: gl.tuple) -> None
 
 @gluon.jit
 def _prefetch_rest(block: Block, completes: gl.tensor, folds: gl.tensor, storage: Storage) -> None:
-    """Of the notes, and what going over earlier blocks will read. The rows are needed first, and have arrived."""
+    """The other notes, the state, and what going over earlier blocks will read. The rows go first, and have arrived."""
     job = recall()
     to_l2(notes.locate(job, storage) + notes.NEXT, notes.PER_BLOCK * (block.index & 1))
     to_l2(notes.locate(job, storage) + notes.FAR, notes.PER_BLOCK * (block.index & 2))
     to_l2(notes.locate(job, storage) + notes.RESIDUALS, notes.PER_BLOCK * block.index)
+    to_l2(job.state, gl.to_tensor(ROUNDED * CHUNK))
     if folds | (completes & (block.index == 1)):
         prefetch.rings(job, storage, gather.first_row(block, storage), 16 * block.index, 2)
         to_l2(job.state + ROUNDED * CHUNK, gl.where(folds, storage.state_bytes - notes.SIZE - ROUNDED * CHUNK, 0))
@@ -208,8 +209,6 @@ def run(
     folds = (index == 3) & (end <= ptx.uniform(gl.maximum(job.stop - 1, job.folded)))
     gather.start(block, tokens, job, storage)
     notes.gather(notes.locate(job, storage), index, dtype)
-    if turn == 1:
-        to_l2(job.state, gl.to_tensor(ROUNDED * CHUNK))
     gather.add_gates(block, turn == 0, gates, job, storage)
     ptx.do("cp.async.wait_all;")
     ptx.sync_warpgroup()
