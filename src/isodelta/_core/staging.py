@@ -10,8 +10,9 @@ A buffer is an address that 16 divides. One warp calls `fetch` or `send`, with i
 import triton
 import triton.language as tl
 
-_FETCH = tl.constexpr("""{ .reg .pred p; .reg .b32 lane; elect.sync lane|p, -1;
-    @p mbarrier.arrive.expect_tx.shared::cta.b64 _, [$1], $4; setp.gt.and.s32 p, $4, 0, p;
+# Every lane arrives, since any may have written one of a stretch's ends.
+_FETCH = tl.constexpr("""{ .reg .pred p; .reg .b32 lane, size; elect.sync lane|p, -1; selp.b32 size, $4, 0, p;
+    mbarrier.arrive.expect_tx.shared::cta.b64 _, [$1], size; setp.gt.and.s32 p, $4, 0, p;
     @p cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [$2], [$3], $4, [$1]; }""")
 _SEND = tl.constexpr("""{ .reg .pred p; .reg .b32 lane; elect.sync lane|p, -1; setp.gt.and.s32 p, $3, 0, p;
     @p cp.async.bulk.global.shared::cta.bulk_group [$1], [$2], $3; cp.async.bulk.commit_group; }""")
@@ -43,7 +44,7 @@ def warp() -> tl.tensor:
 def start_barriers(first: tl.tensor, thread: tl.tensor, COUNT: tl.constexpr, FETCHES: tl.constexpr) -> None:
     """Each takes eight bytes, and opens whenever that many fetches have landed."""
     CODE: tl.constexpr = "{ .reg .pred p; setp.ne.u32 p, $2, 0; @p mbarrier.init.shared::cta.b64 [$1], $2; }"
-    _ptx(CODE, "=r,r,r", (first + 8 * thread, tl.where(thread < COUNT, FETCHES, 0)))
+    _ptx(CODE, "=r,r,r", (first + 8 * thread, tl.where(thread < COUNT, 32 * FETCHES, 0)))
     release()
     tl.debug_barrier()
 
@@ -92,7 +93,6 @@ def fetch(
         column, wanted = _ends(place, span, lane, first.dtype.element_ty.primitive_bitwidth // 8)
         write(place, column, tl.load(first + column, wanted), wanted)
         release()
-        _ptx("bar.warp.sync -1;", "=r", ())
         low, high = begin + 15 & -16, end & -16
     size = tl.maximum((high - low).to(tl.int32), 0)
     _ptx(_FETCH, "=r,r,r,l,r", (barrier, place + (low - begin).to(tl.int32), low, size))
