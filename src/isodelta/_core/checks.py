@@ -1,5 +1,6 @@
 """Argument checks. Each message names the argument, what it got and what it needs."""
 
+import functools
 import math
 import os
 from collections.abc import Sequence
@@ -71,14 +72,14 @@ def values_wanted(x: Tensor) -> bool:
     """Always on the CPU. On a GPU under ISODELTA_CHECK=1, except while a graph is captured, which forbids a sync."""
     if not x.is_cuda:
         return True
-    if not plans.setting(_checking):
+    if plans.setting(_check_variable) not in ("1", b"1"):
         return False
     plans.refuse()
     return not torch.cuda.is_current_stream_capturing()
 
 
-def _checking() -> bool:
-    return os.environ.get("ISODELTA_CHECK") == "1"
+# Replays read it too, and `os.environ.get` raises and catches two exceptions for a name that is not set.
+_check_variable = functools.partial(vars(os.environ)["_data"].get, os.environ.encodekey("ISODELTA_CHECK"))
 
 
 def offsets(cu_seqlens: Tensor, tokens: int) -> None:

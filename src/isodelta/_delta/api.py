@@ -1,5 +1,6 @@
 """The public delta rules."""
 
+from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, NamedTuple
 
@@ -130,24 +131,31 @@ class Arguments(NamedTuple):
     segment: int
 
 
+_Entry = Callable[..., tuple[Tensor, Tensor]]
 _KEEP_STATE = Arguments._fields.index("keep_state")
 
 
 def apply(*arguments: Any, **options: Any) -> tuple[Tensor, Tensor | None]:
     """Either rule, with the arguments of `check`. It also serves callers that fuse only one of the two gates."""
-    return plans.hand_over(_results, *check(*arguments, **options))
+    call = check(*arguments, **options)
+    return plans.hand_over(_results, _entry(call), *call)
 
 
-def _results(*call: Any) -> tuple[Tensor, Tensor | None]:
-    out, state = launch(call)
+def _results(entry: _Entry, *call: Any) -> tuple[Tensor, Tensor | None]:
+    out, state = entry(*call)
     return out, state if call[_KEEP_STATE] else None
 
 
 def launch(call: tuple[Any, ...]) -> tuple[Tensor, Tensor]:
     """`call` holds `Arguments`."""
+    return _entry(call)(*call)
+
+
+def _entry(call: tuple[Any, ...]) -> _Entry:
+    """The cheapest that serves. A plan checks all that this depends on."""
     if not library.needs_dispatch(*call[:9]):
-        return ops.forward(*call)
-    return (ops.forward_op if library.needs_dispatch(*call[:9], autograd=False) else ops.forward_eagerly)(*call)
+        return ops.forward
+    return ops.forward_op if library.needs_dispatch(*call[:9], autograd=False) else ops.forward_eagerly
 
 
 def check(

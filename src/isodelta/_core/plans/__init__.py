@@ -9,7 +9,6 @@ unplanned, and it keeps running as written.
 So the function may depend only on its arguments, on grad mode and autocast, and on what it reads through `setting`.
 """
 
-import collections
 import functools
 import threading
 from collections.abc import Callable, Sequence
@@ -28,8 +27,37 @@ T = TypeVar("T")
 CAPACITY = 4096  # kinds of call
 RECENT = 6  # plans that are tried before any look-up, and plans that share a key
 
-_plans: dict[tuple[Any, ...], list[Plan]] = {}
-_recent: dict[Callable[..., Any], list[Plan]] = collections.defaultdict(list)
+
+class _Link:
+    """A plan, and the one that served the next call. Calls come in cycles, so that is the first to be tried."""
+
+    __slots__ = ("next", "plan")
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan, self.next = plan, self
+
+
+class _History:
+    """Of one function. Threads may race on it, which costs only a wrong guess."""
+
+    __slots__ = ("last", "recent")
+
+    def __init__(self) -> None:
+        self.clear()
+
+    def clear(self) -> None:
+        self.last = _Link(lambda *_: MISMATCH)
+        self.recent: list[_Link] = []
+
+    def add(self, link: _Link) -> None:
+        self.last.next = link
+        self.last = link
+        if link not in self.recent:
+            self.recent = [link, *self.recent][:RECENT]
+
+
+_plans: dict[tuple[Any, ...], list[_Link]] = {}
+_histories: list[_History] = []
 _recorders: dict[int, Recorder] = {}  # by thread
 
 
@@ -37,20 +65,26 @@ def planned(function: F) -> F:
     """Its arguments are tensors, plain values, and tuples, lists and dataclasses of these. It returns a tensor, None
     or a tuple of such.
     """
+    _histories.append(history := _History())
 
     def call(*arguments: Any, **keywords: Any) -> Any:
         if is_watched() or (_recorders and threading.get_ident() in _recorders):
             return function(*arguments, **keywords)
-        for plan in _recent[function]:
-            if (result := plan(arguments, keywords)) is not MISMATCH:
+        guess = history.last.next
+        if (result := guess.plan(arguments, keywords)) is not MISMATCH:
+            history.last = guess
+            return result
+        for link in history.recent:
+            if link is not guess and (result := link.plan(arguments, keywords)) is not MISMATCH:
+                history.add(link)
                 return result
-        return _look_up(function, arguments, keywords)
+        return _look_up(function, history, arguments, keywords)
 
     call.__code__ = call.__code__.replace(co_name=function.__name__)  # torch.compile counts recompiles by code object
     return cast(F, functools.wraps(function)(call))
 
 
-def _look_up(function: Callable[..., Any], arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+def _look_up(function: Callable[..., Any], history: _History, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
     """The key only narrows the search. Each plan decides for itself whether it serves a call."""
     if arguments and isinstance(arguments[0], Tensor) and not _on_gpu(arguments[0]):  # spares the CPU the walk
         return function(*arguments, **keywords)
@@ -64,8 +98,8 @@ def _look_up(function: Callable[..., Any], arguments: tuple[Any, ...], keywords:
             forget()
         _plans[key] = []
         return function(*arguments, **keywords)
-    for plan in known:
-        if (result := plan(arguments, keywords)) is not MISMATCH:
+    for link in known:
+        if (result := link.plan(arguments, keywords)) is not MISMATCH:
             break
     else:
         thread, recorder = threading.get_ident(), Recorder(tensors)
@@ -76,9 +110,9 @@ def _look_up(function: Callable[..., Any], arguments: tuple[Any, ...], keywords:
                 result = function(*arguments, **keywords)
         finally:
             del _recorders[thread]
-        plan = writer.finish(function, result)
-        _plans[key] = [plan, *known][:RECENT]
-    _recent[function] = [plan, *_recent[function]][:RECENT]
+        link = _Link(writer.finish(function, result))
+        _plans[key] = [link, *known][:RECENT]
+    history.add(link)
     return result
 
 
@@ -98,7 +132,8 @@ def is_watched() -> bool:
 
 def forget() -> None:
     _plans.clear()
-    _recent.clear()
+    for history in _histories:
+        history.clear()
 
 
 def is_recording() -> bool:

@@ -1,5 +1,6 @@
 """Watching one call. A root is a tensor among the arguments or an allocation, and they are numbered in that order."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -23,8 +24,10 @@ _VIEWS = {  # where they do not copy
 current_device: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
 
 
-def _autocast() -> torch.dtype | bool:
-    return torch._C._is_any_autocast_enabled() and torch.get_autocast_dtype("cuda")
+def _settings() -> list[Callable[[], Any]]:
+    """What every call depends on."""
+    always = [current_device, torch.is_grad_enabled, torch._C._is_any_autocast_enabled]
+    return [*always, functools.partial(torch.get_autocast_dtype, "cuda")] if always[-1]() else always
 
 
 class Address(int):
@@ -55,9 +58,7 @@ class Recorder(TorchFunctionMode):
         self.origins = {id(x): (i, x) for i, x in enumerate(self.roots)}  # holding a tensor keeps its id its own
         self.addressed: set[int] = set()
         self.launches: list[tuple[Callable[[list[Any]], None], list[Any]]] = []
-        self.settings: dict[Callable[[], Any], Any] = {
-            read: read() for read in (current_device, torch.is_grad_enabled, _autocast)
-        }
+        self.settings: dict[Callable[[], Any], Any] = {read: read() for read in _settings()}
         self.complete = True
         self.differentiable = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
         self.last: tuple[Callable[..., Any], tuple[Any, ...], Any] | None = None  # see `hand_over`

@@ -112,7 +112,8 @@ class Writer:
             elif value is None or type(value) is bool:
                 self.refuse(f"{name} is not {value}")
             elif type(value) in _PLAIN:
-                self.refuse(f"type({name}) is not {self.name(type(value))} or {name} != {self.name(value)}")
+                same, kind = self.name(value), self.name(type(value))
+                self.refuse(f"{name} is not {same} and (type({name}) is not {kind} or {name} != {same})")
             elif fields := _fields(value.__class__):
                 self.refuse(f"type({name}) is not {self.name(type(value))}")
                 self.unpack("".join(f"{name}.{x}, " for x in fields), [getattr(value, x) for x in fields])
