@@ -152,7 +152,7 @@ def requests(call: Call, *outputs: Tensor) -> list[Sequence]:
     else:
         offsets = call.cu_seqlens.tolist()
         sequences = [Sequence(n, 0, start, end - start) for n, (start, end) in enumerate(itertools.pairwise(offsets))]
-        for x in outputs:
+        for x in outputs if offsets[0] or offsets[-1] < length else ():
             x[:, : offsets[0]] = 0
             x[:, offsets[-1] :] = 0
     if call.initial_slots is not None:
@@ -353,7 +353,7 @@ def _run_window(call: Call, window: Window, states: Tensor) -> None:
         state = torch.cat((state, state))
     if lone := values.shape[1] == 1:  # doubled once here, and not by every product
         write_keys, solved, scores, values = (x.expand(-1, 2, -1, -1) for x in (write_keys, solved, scores, values))
-    outputs = torch.zeros_like(values, memory_format=torch.contiguous_format)
+    outputs = torch.empty_like(values, memory_format=torch.contiguous_format)
     steps = (x.unbind() for x in (values, outputs, write_keys, solved, scores))
     for i, (chunk, v, out, keys, solve, score) in enumerate(zip(window.chunks, *steps, strict=True)):
         if call.checkpoints is not None:
@@ -366,6 +366,8 @@ def _run_window(call: Call, window: Window, states: Tensor) -> None:
                 torch.bmm(queries, state, out=out)
                 v -= torch.bmm(read_keys, state)
             state.mul_(decays[i])
+        else:
+            out.zero_()
         written = torch.bmm(solve, v)
         out.baddbmm_(score, written)
         state.baddbmm_(keys, written)
