@@ -12,6 +12,8 @@ from torch.utils._pytree import tree_flatten
 
 import isodelta
 from isodelta._core import plans
+from isodelta._core.plans import tape
+from isodelta._tools import workloads
 from isodelta.compat import flashinfer, sglang, vllm
 
 
@@ -137,6 +139,21 @@ def test_tensors_that_were_one_may_part(planned):
     assert call.runs == 3
 
 
+def test_calls_in_a_cycle_try_one_plan_each(planned, monkeypatch):
+    call, x, tried = planned(lambda x: launch(torch.empty(4), x)), torch.randn(16), []
+    finish = plans.replay.Writer.finish
+
+    def counting(*arguments):
+        plan = finish(*arguments)
+        return lambda *call: (tried.append(None), plan(*call))[1]
+
+    monkeypatch.setattr(plans.replay.Writer, "finish", counting)
+    for _ in range(4):
+        tried.clear()
+        assert all(torch.equal(call(x[i : i + 4]), x[i : i + 4]) for i in range(4))
+    assert len(tried) == 4
+
+
 OUTSIDE = torch.ones(4)
 
 
@@ -187,6 +204,49 @@ def test_an_error_or_another_thread_leaves_no_trace(planned):
     with pytest.raises(MemoryError):
         call(x)
     assert all(torch.equal(call(x), x) for _ in range(3)) and call.runs == 3
+
+
+@pytest.mark.parametrize("reads", [False, True])
+def test_a_tape_follows_its_tensors_unless_it_reads_a_value(reads, monkeypatch):
+    def body(x, y, out):
+        runs.append(None)
+        scratch = (x[1:].double() * y[:3]).sin().add_(x.sum().item() if reads else 1)
+        out[:3] = scratch
+
+    monkeypatch.setattr(tape, "_tapes", {})
+    runs = []
+    for turn in range(5):
+        x, y, out, expected = torch.randn(4, 4)
+        y = x if turn < 2 else y
+        tape.run(body, (x, y, out), "key")
+        body(x, y, expected)
+        assert_same_bits(out[:3], expected[:3])
+    assert len(runs) == 5 + (5 if reads else 2)
+
+
+@pytest.mark.parametrize("per_channel", [False, True])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize(
+    ("heads", "size", "lengths", "fused"),
+    [((1, 1), 32, [64], False), ((1, 1), 24, [1], True), ((1, 2), 16, [40, 0, 3, 70], True), ((2, 2), 16, [32], False)],
+    ids=str,
+)
+def test_small_calls_on_the_cpu_replay_with_the_same_bits(per_channel, dtype, heads, size, lengths, fused, monkeypatch):
+    def results(seed):
+        w = workloads.prefill(
+            lengths, *heads, key_dim=size, value_dim=size, dtype=dtype, device="cpu", seed=seed, per_channel=per_channel
+        )
+        rule = isodelta.kimi_delta_attention if per_channel else isodelta.gated_delta_rule
+        options = {"gates": isodelta.Gates(w.beta[0, 0], w.g[0, 0])} if fused else {"initial_state": w.state}
+        return rule(w.q, w.k, w.v, w.g, w.beta, cu_seqlens=w.cu_seqlens, output_final_state=True, **options)
+
+    monkeypatch.setattr(tape, "_tapes", {})
+    expected = results(0)
+    results(1)[0].fill_(torch.nan)
+    monkeypatch.setattr("isodelta._delta.cpu.measure", pytest.fail)
+    results(2)
+    for actual, wanted in zip(results(0), expected, strict=True):
+        assert_same_bits(actual, wanted)
 
 
 def public_calls(seed):

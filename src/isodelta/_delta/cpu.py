@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from isodelta._core.plans import tape
 from isodelta._core.rows import plain_fp32
 from isodelta._delta import cpu_channels
 from isodelta._delta.call import EPSILON, GATE_FLOOR, TILE, Call, GateForm
@@ -129,16 +130,31 @@ class Window:
 
 def forward(call: Call) -> None:
     with torch._C._InferenceMode(True), plain_fp32():
-        for group in groups(call, requests(call, call.out)):
-            lone = len(group) * call.v.shape[2] == 1
-            state = load_states(call, group * (1 + lone), call.initial)
-            for window in windows(call, group):
-                running = len(window.sequences)
-                _run_window(call, window, state if running == len(group) else state[:running])
-            state = state[:1] if lone else state
-            _keep_checkpoints(call, group, state)
-            if call.final is not None:
-                write_states(call.final, _slots(group, call.final_slots), state)
+        sequences, form = requests(call, call.out), call.gates
+        indexed = call.initial_slots is not None or call.final_slots is not None or call.checkpoints is not None
+        if indexed or _floats(call) * sum(s.length // CHUNK + 1 for s in sequences) > _BLOCK_FLOATS:
+            return _run(call, sequences)
+        options = form.lower_bound, form.beta_scale, form.linear
+
+        def run(*tensors: Any) -> None:
+            gates = GateForm(*tensors[8:], *options)
+            _run(Call(*tensors[:6], call.scale, call.normalize, gates, None, *tensors[6:8]), sequences)
+
+        tensors = call.q, call.k, call.v, call.g, call.beta, call.out, call.initial, call.final
+        tape.run(run, (*tensors, form.A_log, form.dt_bias), (*sequences, call.scale, call.normalize, *options))
+
+
+def _run(call: Call, sequences: list[Sequence]) -> None:
+    for group in groups(call, sequences):
+        lone = len(group) * call.v.shape[2] == 1
+        state = load_states(call, group * (1 + lone), call.initial)
+        for window in windows(call, group):
+            running = len(window.sequences)
+            _run_window(call, window, state if running == len(group) else state[:running])
+        state = state[:1] if lone else state
+        _keep_checkpoints(call, group, state)
+        if call.final is not None:
+            write_states(call.final, _slots(group, call.final_slots), state)
 
 
 # The schedule. Nothing here affects the bits.
@@ -164,12 +180,16 @@ def requests(call: Call, *outputs: Tensor) -> list[Sequence]:
     return sorted(sequences, key=lambda s: -s.length)
 
 
-def _capacity(call: Call) -> int:
-    """How many chunks, each with all its heads, to work on at once."""
+def _floats(call: Call) -> int:
+    """About what a chunk with all its heads takes."""
     key_dim, value_dim = _padded(call.k.shape[3]), _padded(call.v.shape[3])
     rows = 24 if call.per_channel else 4
-    floats = call.v.shape[2] * (CHUNK * (rows * key_dim + 2 * value_dim + 4 * CHUNK) + key_dim * value_dim)
-    return max(1, _BLOCK_FLOATS * min(torch.get_num_threads(), 4) // floats)
+    return call.v.shape[2] * (CHUNK * (rows * key_dim + 2 * value_dim + 4 * CHUNK) + key_dim * value_dim)
+
+
+def _capacity(call: Call) -> int:
+    """How many chunks to work on at once."""
+    return max(1, _BLOCK_FLOATS * min(torch.get_num_threads(), 4) // _floats(call))
 
 
 def groups(call: Call, sequences: list[Sequence]) -> list[list[Sequence]]:

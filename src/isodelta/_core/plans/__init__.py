@@ -84,7 +84,9 @@ def planned(function: F) -> F:
     return cast(F, functools.wraps(function)(call))
 
 
-def _look_up(function: Callable[..., Any], history: _History, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+def _look_up(
+    function: Callable[..., Any], history: _History, arguments: tuple[Any, ...], keywords: dict[str, Any]
+) -> Any:
     """The key only narrows the search. Each plan decides for itself whether it serves a call."""
     if arguments and isinstance(arguments[0], Tensor) and not _on_gpu(arguments[0]):  # spares the CPU the walk
         return function(*arguments, **keywords)

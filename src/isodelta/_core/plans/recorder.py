@@ -10,8 +10,8 @@ from torch.overrides import TorchFunctionMode
 
 T = TypeVar("T")
 
-_ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
-_QUESTIONS = {
+ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
+QUESTIONS = {
     *("__get__", "__len__", "dim", "element_size", "get_device", "is_contiguous", "is_floating_point", "numel"),
     *("size", "storage_offset", "stride", "_set_grad_enabled", "device"),
 }
@@ -70,13 +70,13 @@ class Recorder(TorchFunctionMode):
             return result
         name = getattr(function, "__name__", "")
         made = [x for x in (result if type(result) in (tuple, list) else (result,)) if isinstance(x, Tensor)]
-        if not made and name in _QUESTIONS:
+        if not made and name in QUESTIONS:
             return result
         origin = self.origins.get(id(arguments[0])) if arguments else None
         if name == "data_ptr" and origin:
             self.addressed.add(root := origin[0])
             return Address.of(result, root, result and result - self.roots[root].data_ptr())
-        if name in _ALLOCATIONS and result.get_device() == self.settings[current_device]:
+        if name in ALLOCATIONS and result.get_device() == self.settings[current_device]:
             self.origins[id(result)] = len(self.roots), result
             self.roots.append(result)
         elif (
