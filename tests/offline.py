@@ -1,6 +1,9 @@
 """Compiling kernels for a GPU that is not there."""
 
 import contextlib
+import re
+import subprocess
+import tempfile
 from unittest import mock
 
 import triton
@@ -36,7 +39,7 @@ def compiling_for(target):
     """Inside, a `Launcher` given CPU tensors compiles its kernel and runs nothing. Yields the compiled kernels."""
     kernels = []
 
-    def compile_only(launcher, grid, *arguments, reserve=0, **options):
+    def compile_only(launcher, grid, *arguments, reserve=0, claim=0, **options):
         kernels.append(launcher.kernel.warmup(*arguments, grid=grid, enable_fp_fusion=False, **options))
 
     with (
@@ -44,3 +47,25 @@ def compiling_for(target):
         mock.patch.object(Launcher, "__call__", compile_only),
     ):
         yield kernels
+
+
+def sass_of(kernel):
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-sass", file.name], text=True)
+
+
+def stray_descriptors(sass):
+    """The instructions that build a `wgmma` descriptor's upper word from a register that should be zero, and is not.
+
+    ptxas 12.8 emits them, with no warning, in some kernels whose descriptors share an address and differ in that word.
+    """
+    zero, stray = {"URZ"}, []
+    for text in re.findall(r"/\*\w{4,5}\*/\s+(?:@\S+ )?(.*?) *;", sass):
+        upper = re.match(r"UIADD3\.X \w+, (UR\d+), (?:0x[4c]0000|-0x[37]ffff)\w{3},", text)
+        if upper and upper[1] not in zero:
+            stray.append(text)
+        if written := re.match(r"(\S+) (UR\d+), (\w+)", text):
+            (zero.add if written[1] == "UMOV" and written[3] in zero else zero.discard)(written[2])
+    return stray

@@ -15,7 +15,7 @@ from isodelta._delta.portable.kda import gradients as kda_gradients
 
 _sweeps, _gradients = Launcher(sweeps.sweeps), Launcher(gradients.gradients)
 _finish, _fill = Launcher(gradients.finish), Launcher(gradients.fill)
-_gradients_by_channel = Launcher(kda_gradients.gradients)
+_undecayed, _gradients_by_channel = Launcher(kda_gradients.undecayed), Launcher(kda_gradients.gradients)
 
 
 class Tuned(NamedTuple):
@@ -82,8 +82,10 @@ def backward(call: Call, grads: Grads, tuned: Tuned | None = None, rewinding: bo
     elif tuned is None:
         a_log, bound = call.gates.A_log, forward.as_float(call.gates.lower_bound)
         gates = (g, dt_bias, a_log, *map(forward.first_stride, (a_log, dt_bias)), bound)
-        inputs = (q, k, d_out, *common, *gates, *_strides(g, q, k, d_out), *sizes)
-        _gradients_by_channel(grid, matrices, decayed.decays, *inputs, key_dim, value_dim, blocks.width, **options)
+        inputs = (d_out, *common, *_strides(d_out), length, v_heads, scales.shape[1], key_dim, value_dim, blocks.width)
+        _undecayed(grid, matrices, decayed.decays, *inputs, **options)
+        inputs = (q, k, tile_table, *parts, grads.g, *gates, *_strides(g, q, k), *sizes, key_dim)
+        _gradients_by_channel(grid, matrices, decayed.decays, *inputs, **options)
     else:
         tuned.gradients(grid, q, k, d_out, *common, *handed, *_strides(q, k, d_out), *sizes, normalize)
         normalize = 0

@@ -2,6 +2,8 @@
 
 `y` holds U before its rows are scaled by the strength, so the strength's gradient is the row sum of Z * Y. Each
 weight hands its gradient to just the gates in its span, which keeps the small gradients of strong gates.
+
+There are two kernels, so that the tiles that each hands to `wgmma` have one width. See `tiles.channels`.
 """
 
 import triton
@@ -44,8 +46,11 @@ def _through_states(
 
 @triton.jit
 def _to_gates(spans: tl.tensor, d_logs: tl.tensor, d_g: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """Strong gates have tiny gradients, for which fp16 lacks the range."""
-    return levels.apply(spans, d_logs.to(tl.float32 if dtype == tl.float16 else dtype), d_g)
+    """Strong gates have tiny gradients, for which fp16 lacks the range. Two terms in bf16 take its place."""
+    high = d_logs.to(tl.bfloat16 if dtype == tl.float16 else dtype)
+    if dtype == tl.float16:
+        d_g = levels.apply(spans, (d_logs - high).to(tl.bfloat16), d_g)
+    return levels.apply(spans, high, d_g)
 
 
 @triton.jit
@@ -85,12 +90,10 @@ def _load_near(matrices: tl.tensor, tokens: tl.tensor, SECOND: tl.constexpr) -> 
     return product(identity, lower, product(identity, levels.transposed(lower), None))
 
 
-@triton.jit(do_not_specialize=range(17, 38))
-def gradients(
+@triton.jit(do_not_specialize=range(14, 20))
+def undecayed(
     matrices: tl.tensor,
     decays: tl.tensor,
-    q: tl.tensor,
-    k: tl.tensor,
     d_out: tl.tensor,
     y: tl.tensor,
     z: tl.tensor,
@@ -103,6 +106,65 @@ def gradients(
     d_k: tl.tensor,
     d_g: tl.tensor,
     d_beta: tl.tensor,
+    out_row: tl.int64,
+    out_token: tl.int32,
+    out_head: tl.int64,
+    length: tl.int64,
+    v_heads: tl.int32,
+    scratch_rows: tl.int64,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Turns `z` into dv, and writes dbeta. What passes between the tile's own tokens and through the states, still
+    without any decay, waits in `matrices`, `decays` and the other gradients.
+    """
+    head = tl.program_id(0) % v_heads
+    row, start, tokens = plan.load_tile(tile_table, tl.program_id(0) // v_heads)
+    if tokens == 0:
+        return
+    token, place = tl.arange(0, TILE), (row * length + start) * v_heads + head
+    i, j = levels.pairs(False)
+    d_out = tiles.first_row(d_out, (out_row, out_token, out_head), row, start, head, V)
+    y, z, entry = y + place * V, z + place * V, tl.program_id(0).to(tl.int64)
+    kept, d_kept = kept + entry * (K * V), d_kept + entry * (K * V)
+    key_step, value_step = tiles.dense(v_heads, K), tiles.dense(v_heads, V)
+    d_q, d_k, d_g, decays = d_q + place * K, d_k + place * K, d_g + place * K, decays + entry * K
+    prepared = head * scratch_rows + row * length + start
+    matrices += prepared * tiles.TRIANGLE
+    strength, k_kept = tiles.load_pair(scales + prepared * tiles.SCALES + tiles.OTHER_SCALES, tokens)
+    q_factor, k_unit = tiles.load_pair(extras + prepared * tiles.SCALES, tokens)
+    push = strength * k_unit
+    pull = -push * k_kept
+
+    oy, zy, _, _ = shared.pairings(d_out, out_token, y, z, value_step, tokens, V, BLOCK)
+    tl.store(d_beta + place + token * v_heads, tiles.diagonal(zy) * k_kept, token < tokens)
+    tiles.store_triangle(matrices, tokens, 0, tl.where(i >= j, oy * q_factor[:, None] * push[None, :], 0.0))
+    tiles.store_triangle(matrices, tokens, 1, tl.where(i > j, zy * pull[:, None] * push[None, :], 0.0))
+    for first_key in range(0, K, BLOCK):
+        key = first_key + tl.arange(0, BLOCK)
+        os, zs, ys, both = _through_states(d_out, out_token, y, z, value_step, kept, d_kept, tokens, key, K, V)
+        tiles.store_rows(d_g, key_step, tokens, key, os * q_factor[:, None], K)
+        tiles.store_rows(d_k, key_step, tokens, key, zs * pull[:, None], K)
+        tiles.store_rows(d_q, key_step, tokens, key, ys * push[:, None], K)
+        tl.store(decays + key, both * tl.load(decays + key, key < K), key < K)
+    tl.debug_barrier()  # all have read Z
+    for first in range(0, V, BLOCK):
+        value = first + tl.arange(0, BLOCK)
+        solved = tiles.load_rows(z, value_step, tokens, value, V)
+        tiles.store_rows(z, value_step, tokens, value, solved * strength[:, None], V)
+
+
+@triton.jit(do_not_specialize=range(10, 27))
+def gradients(
+    matrices: tl.tensor,
+    decays: tl.tensor,
+    q: tl.tensor,
+    k: tl.tensor,
+    tile_table: tl.tensor,
+    d_q: tl.tensor,
+    d_k: tl.tensor,
+    d_g: tl.tensor,
     g: tl.tensor,
     dt_bias: tl.tensor | None,
     a_log: tl.tensor | None,
@@ -118,64 +180,31 @@ def gradients(
     k_row: tl.int64,
     k_token: tl.int32,
     k_head: tl.int64,
-    out_row: tl.int64,
-    out_token: tl.int32,
-    out_head: tl.int64,
     length: tl.int64,
     v_heads: tl.int32,
     group: tl.int32,
     scratch_rows: tl.int64,
     K: tl.constexpr,
-    V: tl.constexpr,
-    BLOCK: tl.constexpr,
 ) -> None:
-    """Turns `z` into dv. `d_q` and `d_k` have a row for each value head."""
+    """Applies the decays to what `undecayed` left. `d_q` and `d_k` have a row for each value head."""
     head = tl.program_id(0) % v_heads
     row, start, tokens = plan.load_tile(tile_table, tl.program_id(0) // v_heads)
     if tokens == 0:
         return
     dtype: tl.constexpr = q.dtype.element_ty
     operand: tl.constexpr = tl.float32 if dtype == tl.float32 else tl.float16
-    token, place = tl.arange(0, TILE), (row * length + start) * v_heads + head
     i, j = levels.pairs(False)
     q = tiles.first_row(q, (q_row, q_token, q_head), row, start, head // group, K)
     k = tiles.first_row(k, (k_row, k_token, k_head), row, start, head // group, K)
     g = tiles.first_row(g, (g_row, g_token, g_head), row, start, head, K)
-    d_out = tiles.first_row(d_out, (out_row, out_token, out_head), row, start, head, V)
-    y, z, entry = y + place * V, z + place * V, tl.program_id(0).to(tl.int64)
-    kept, d_kept = kept + entry * (K * V), d_kept + entry * (K * V)
-    key_step, value_step = tiles.dense(v_heads, K), tiles.dense(v_heads, V)
     if a_log is not None:
         a_log = tl.load(a_log + head * a_log_head)
     if dt_bias is not None:
         dt_bias += head * dt_bias_head
-    d_q, d_k, d_g, decays = d_q + place * K, d_k + place * K, d_g + place * K, decays + entry * K
-    prepared = head * scratch_rows + row * length + start
-    matrices += prepared * tiles.TRIANGLE
-    strength, k_kept = tiles.load_pair(scales + prepared * tiles.SCALES + tiles.OTHER_SCALES, tokens)
-    q_factor, k_unit = tiles.load_pair(extras + prepared * tiles.SCALES, tokens)
-    push = strength * k_unit
-    pull = -push * k_kept
+    first, key_step = ((row * length + start) * v_heads + head) * K, tiles.dense(v_heads, K)
+    d_q, d_k, d_g, decays = d_q + first, d_k + first, d_g + first, decays + tl.program_id(0).to(tl.int64) * K
+    matrices += (head * scratch_rows + row * length + start) * tiles.TRIANGLE
 
-    # Between the tile's own tokens, and through the states, still without any decay. These wait in memory.
-    oy, zy, _, _ = shared.pairings(d_out, out_token, y, z, value_step, tokens, V, BLOCK)
-    tl.store(d_beta + place + token * v_heads, tiles.diagonal(zy) * k_kept, token < tokens)
-    tiles.store_triangle(matrices, tokens, 0, tl.where(i >= j, oy * q_factor[:, None] * push[None, :], 0.0))
-    tiles.store_triangle(matrices, tokens, 1, tl.where(i > j, zy * pull[:, None] * push[None, :], 0.0))
-    for first_key in range(0, K, BLOCK):
-        key = first_key + tl.arange(0, BLOCK)
-        os, zs, ys, both = _through_states(d_out, out_token, y, z, value_step, kept, d_kept, tokens, key, K, V)
-        tiles.store_rows(d_g, key_step, tokens, key, os * q_factor[:, None], K)
-        tiles.store_rows(d_k, key_step, tokens, key, zs * pull[:, None], K)
-        tiles.store_rows(d_q, key_step, tokens, key, ys * push[:, None], K)
-        tl.store(decays + key, both * tl.load(decays + key, key < K), key < K)
-    tl.debug_barrier()  # all have read Z, and threads now read what others stored
-    for first in range(0, V, BLOCK):
-        value = first + tl.arange(0, BLOCK)
-        solved = tiles.load_rows(z, value_step, tokens, value, V)
-        tiles.store_rows(z, value_step, tokens, value, solved * strength[:, None], V)
-
-    # The decays.
     far_scores, far_overlaps = tiles.load_triangle(matrices, tokens, 0), tiles.load_triangle(matrices, tokens, 1)
     far_scores, far_overlaps = far_scores + tl.trans(far_scores), far_overlaps + tl.trans(far_overlaps)
     near_scores, near_overlaps = _load_near(matrices, tokens, 0), _load_near(matrices, tokens, 1)
