@@ -63,8 +63,31 @@ def test_windows_do_not_change_bits(gpu_kind, offsets, tiles, monkeypatch):
         return call.out, call.final, call.checkpoints
 
     expected, size = results(), 64 * tiles
-    monkeypatch.setattr(forward, "_cut_windows", lambda call, _: (-(-call.g[..., 0].numel() // size), size))
+    monkeypatch.setattr(forward, "_cut_windows", lambda call, *_: (-(-call.g[..., 0].numel() // size), size))
     assert_same_results(results(), expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tiles", [None, 1, 40])
+def test_preparing_beside_the_chain_does_not_change_bits(tiles, monkeypatch):
+    from isodelta._delta.portable import forward
+
+    def results(overlap):
+        torch.manual_seed(0)
+        monkeypatch.setattr(forward, "_can_overlap", lambda *_: overlap)
+        x = kind.tokens(8192, 8, 16)
+        call = full_call(kind, x, [70, 8100])
+        call.initial_slots.zero_()
+        call.out.fill_(torch.nan)
+        forward.forward(call)
+        return call.out, call.final, call.checkpoints
+
+    kind = Kind(torch.device("cuda", 0), torch.bfloat16, 64, 64)
+    expected = results(False)
+    if tiles:
+        monkeypatch.setattr(forward, "_cut_windows", lambda *_: (-(-128 // tiles), 64 * tiles))
+    for _ in range(3):
+        assert_same_results(results(True), expected)
 
 
 @pytest.mark.gpu
@@ -96,14 +119,15 @@ def test_in_the_interpreter():
         ("gfx942", torch.bfloat16, 256, 512, "both"),
         ("gfx942", torch.float32, 256, 512, "forward"),
         ("sm_86", torch.bfloat16, 256, 32, "forward, KDA"),
-        ("sm_90", torch.bfloat16, 64, 64, "both, KDA"),
+        ("sm_90", torch.bfloat16, 32, 48, "both, KDA"),
+        ("sm_90", torch.float16, 96, 64, "both, KDA"),
         ("sm_100", torch.float16, 32, 64, "forward, KDA"),
         ("gfx942", torch.bfloat16, 32, 16, "both, KDA"),
     ],
     ids=str,
 )
 def test_compiles_and_fits_in_shared_memory(target, dtype, key_dim, value_dim, passes, monkeypatch):
-    from offline import compiling_for
+    from offline import compiling_for, sass_of, stray_descriptors
 
     from isodelta._delta.portable import backward, config, forward, scaled
 
@@ -122,9 +146,13 @@ def test_compiles_and_fits_in_shared_memory(target, dtype, key_dim, value_dim, p
     names = {"plan", "prepare", "chain"} | ({"sweeps", "gradients", "finish", "fill"} if with_backward else set())
     if with_backward and dtype == torch.float16:
         names |= {"find_peaks", "choose_factors", "tame", "restore", "restore_state"}
+    if with_backward and kind.per_channel:
+        names.add("undecayed")
     assert {kernel.name for kernel in kernels} == names
     for kernel in kernels:
         assert kernel.metadata.shared <= gpu.shared_bytes, kernel.name
-        levels = kind.per_channel and kernel.name in ("prepare", "gradients")  # which read narrow tiles one way only
-        if "warp_group_dot" in kernel.asm["ttgir"] and not levels:
-            assert set(re.findall(r"swizzlingByteWidth = (\d+)", kernel.asm["ttgir"])) == {"128"}, kernel.name
+        if "warp_group_dot" in kernel.asm["ttgir"]:
+            assert not stray_descriptors(sass_of(kernel)), kernel.name
+            widths = set(re.findall(r"swizzlingByteWidth = (\d+)", kernel.asm["ttgir"]))
+            expected = {"prepare": {"64", "128"}, "gradients": {"64"}} if kind.per_channel else {}
+            assert widths == expected.get(kernel.name, {"128"}), kernel.name

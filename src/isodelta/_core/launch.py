@@ -30,7 +30,8 @@ class Launcher:
     `num_warps`. The first argument is a tensor, and names the device. Multiplies and adds are never fused, since
     the compiler would choose where: write `tl.fma`.
 
-    `reserve` adds that many bytes of shared memory, for `staging.reserved`. It must follow from the constexprs.
+    `reserve` adds that many bytes of shared memory, for `staging.reserved`. A kernel that needs over half of
+    `claim` bytes takes them all, which keeps other kernels off its SM. Both must follow from the constexprs.
 
     List lengths and counts in the kernel's `do_not_specialize`, or 1 and multiples of 16 each compile again.
     """
@@ -46,7 +47,9 @@ class Launcher:
             if not (p.is_constexpr or p.annotation_type == "fp32" or (p.do_not_specialize and _is_integer(p)))
         ]
 
-    def __call__(self, grid: tuple[int, int, int], *arguments: Any, reserve: int = 0, **options: Any) -> None:
+    def __call__(
+        self, grid: tuple[int, int, int], *arguments: Any, reserve: int = 0, claim: int = 0, **options: Any
+    ) -> None:
         if 0 in grid:
             return
         device = arguments[0].get_device()
@@ -78,8 +81,9 @@ class Launcher:
         if launched := compiled is None or elsewhere:
             with torch.cuda.device(device), turn_to_compile(lookup):
                 torch.cuda.set_device(device)  # a new thread has no context yet, and tensor maps need one
-                if reserve:
-                    _reserve(self.kernel.warmup(*arguments, grid=grid, enable_fp_fusion=False, **options), reserve)
+                if reserve or claim:
+                    unloaded = self.kernel.warmup(*arguments, grid=grid, enable_fp_fusion=False, **options)
+                    _reserve(unloaded, reserve, claim)
                 compiled = _compiled[lookup] = self.kernel[grid](*arguments, enable_fp_fusion=False, **options)
         if elsewhere or _AMD:
             plans.refuse()
@@ -93,12 +97,11 @@ class Launcher:
             launch(values)
 
 
-def _reserve(compiled: Any, size: int) -> None:
+def _reserve(compiled: Any, size: int, claim: int) -> None:
     """Add to a kernel's shared memory, once, before it is loaded."""
     if compiled.module is None:
-        metadata = compiled.metadata = compiled.metadata._replace(
-            shared=-(-compiled.metadata.shared // 128) * 128 + size
-        )
+        size += -(-compiled.metadata.shared // 128) * 128
+        metadata = compiled.metadata = compiled.metadata._replace(shared=max(size, claim) if 2 * size > claim else size)
         compiled.packed_metadata = triton.compiler.make_backend(metadata.target).pack_metadata(metadata)
 
 

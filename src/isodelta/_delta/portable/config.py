@@ -1,6 +1,6 @@
 """How the kernels are cut into blocks.
 
-On Hopper, a `wgmma` operand that is read in both orientations must be 128 bytes wide: see `tiles.channels`.
+On Hopper, a kernel's `wgmma` operands should all have one width: see `tiles.channels`.
 """
 
 import functools
@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import torch
 import triton
 
+from isodelta._core import launch
 from isodelta._delta.call import TILE
 
 
@@ -31,6 +32,11 @@ def gpu_of(device: torch.device) -> Gpu:
     properties = torch.cuda.get_device_properties(device)
     shared_bytes = triton.runtime.driver.active.utils.get_device_properties(device.index)["max_shared_mem"]
     return Gpu(None if torch.version.hip else properties.major, shared_bytes, properties.multi_processor_count)
+
+
+def overlap(device: torch.device) -> dict[str, bool]:
+    """The option that launches a kernel before the previous one has ended. See `tiles.follow`."""
+    return {"launch_pdl": True} if launch.from_hopper_on(device) else {}
 
 
 def prepare(gpu: Gpu, dtype: torch.dtype) -> dict[str, int]:
@@ -70,8 +76,6 @@ def gradients(gpu: Gpu, dtype: torch.dtype, key_dim: int, value_dim: int, per_ch
     """Where one block is all, two small ones on an SM are faster."""
     if dtype == torch.float32:
         return Blocks(32, 4, 1)
-    if per_channel and gpu.generation == 9:  # two warps use no wgmma, which Triton 3.6 gets wrong
-        return Blocks(32, 2, 1)
     if per_channel or gpu.generation is None or max(key_dim, value_dim) <= 64:
         return Blocks(64, 4, 2 if gpu.generation == 9 else 1)
     return Blocks(64, 8, 3 if gpu.generation == 9 else 1)

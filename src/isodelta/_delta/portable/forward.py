@@ -45,9 +45,13 @@ def allocated(call: Call, short: bool = False) -> Callable[[], None]:
     sequence_table, tile_table = _tables(call)
 
     decays = make_decays(call, tile_table) if call.per_channel else None
-    windows, size = _cut_windows(call, sum(x.nbytes for x in (sequence_table, tile_table, decays) if x is not None))
-    matrices, scales = make_scratch(call, size)
-    carry = scales.new_empty(2 * v_heads * key_dim * value_dim) if windows > 1 else scales
+    gpu, overlap, inputs = config.gpu_of(q.device), config.overlap(q.device), gate_inputs(call)
+    blocks = config.chain(gpu, q.dtype, key_dim, value_dim, call.per_channel, call.sequences * v_heads)
+    used = sum(x.nbytes for x in (sequence_table, tile_table, decays) if x is not None)
+    turns = 1 + _can_overlap(call, gpu, blocks)
+    windows, size = _cut_windows(call, used, turns)
+    scratch = [make_scratch(call, size) for _ in range(turns)]
+    carry = q.new_empty(2 * v_heads * key_dim * value_dim, dtype=torch.float32) if windows > 1 else scratch[0][1]
 
     rows, decayed = (q, k, v, out), None
     if decays is not None:
@@ -58,13 +62,13 @@ def allocated(call: Call, short: bool = False) -> Callable[[], None]:
     strides = [stride for x in rows for stride in row_strides(x)]
     pools = (call.initial, call.final, call.checkpoints)
     pool_strides = [stride for x in pools for stride in _pool_strides(x, v_heads // heads)]
-    gpu, inputs = config.gpu_of(q.device), gate_inputs(call)
-    blocks = config.chain(gpu, q.dtype, key_dim, value_dim, call.per_channel, call.sequences * v_heads)
 
     def launch() -> None:
         _fill_tables(call, sequence_table, tile_table)
         for window in range(windows):
-            run_prepare(call, q, k, *inputs, (matrices, scales, None), decayed, tile_table, window * size, size)
+            matrices, scales = scratch[window % turns]
+            results, beside = (matrices, scales, None), turns > 1 and window > 0
+            run_prepare(call, q, k, *inputs, results, decayed, tile_table, window * size, size, beside=beside)
             _chain(
                 ((call.sequences + 2) * v_heads * math.ceil(value_dim / blocks.width), 1, 1),
                 *(*rows, matrices, scales, sequence_table, carry, *by_channel, *pools),
@@ -73,6 +77,8 @@ def allocated(call: Call, short: bool = False) -> Callable[[], None]:
                 *(key_dim, value_dim, blocks.width, 1 if short else blocks.stages),
                 num_warps=blocks.warps,
                 num_stages=1,
+                **overlap,
+                claim=gpu.shared_bytes if overlap else 0,  # a block of `prepare` on its SM would slow it
             )
         if out is not call.out:
             call.out.copy_(out)
@@ -112,9 +118,10 @@ def run_prepare(
     start: int,
     size: int,
     tuned: Launcher | None = None,
+    beside: bool = False,
 ) -> None:
     form, (_, length, heads, key_dim), v_heads = call.gates, q.shape, call.v.shape[2]
-    grid = (min(size // TILE + call.sequences, len(tile_table) - start // TILE) * v_heads, 1, 1)
+    grid = (min(size // TILE + call.sequences, len(tile_table) - start // TILE) * v_heads + beside, 1, 1)
     arguments = (
         *(q, k, *results, tile_table, g, call.beta, form.A_log, dt_bias, *row_strides(q), *row_strides(k)),
         *(g.stride() if decayed is None else row_strides(g)),
@@ -124,7 +131,8 @@ def run_prepare(
     )
     gpu = config.gpu_of(q.device)
     if decayed is None:
-        _prepare(grid, *arguments, form.linear, key_dim, **config.prepare(gpu, q.dtype))
+        options = config.prepare(gpu, q.dtype) | config.overlap(q.device)
+        _prepare(grid, *arguments, int(beside), form.linear, key_dim, **options)
     elif tuned is None:
         _prepare_by_channel(grid, *decayed, *arguments, key_dim, config.level_stages(gpu, q.dtype), num_stages=1)
     else:
@@ -149,21 +157,33 @@ def _fill_tables(call: Call, sequence_table: Tensor, tile_table: Tensor) -> None
         ((tile_count + 1) // plan.BLOCK.value + 1, 1, 1),
         *(sequence_table, tile_table, *indices, call.spans, *map(first_stride, indices)),
         *(_rows(call.initial), _rows(call.final), count, length, tile_count),
+        **config.overlap(call.q.device),
     )
 
 
-def _cut_windows(call: Call, used: int) -> tuple[int, int]:
-    """The number and size of the stretches of the flattened batch that take turns in the scratch memory."""
+def _can_overlap(call: Call, gpu: config.Gpu, blocks: config.Blocks) -> bool:
+    """Whether a lone sequence's chain leaves room to prepare the next window meanwhile, and that is worth a cut."""
+    _, length, v_heads, value_dim = call.v.shape
+    busy, work = v_heads * math.ceil(value_dim / blocks.width) / gpu.processors, length // TILE * v_heads
+    pays = busy <= 0.75 and work >= (512 if busy <= 0.25 else 3072)
+    return pays and call.sequences == 1 and not call.per_channel and bool(config.overlap(call.q.device))
+
+
+def _cut_windows(call: Call, used: int, turns: int) -> tuple[int, int]:
+    """The number and size of the stretches of the flattened batch that take turns in the scratch memory, of which
+    `turns` are held at once.
+    """
     batch, length, v_heads, value_dim = call.v.shape
     tile_count = max(1, math.ceil(batch * length / TILE))
     elements = tiles.TRIANGLE.value + (3 * call.k.shape[3] if call.per_channel else 0)
     tile_bytes = TILE * v_heads * (elements * call.v.itemsize + tiles.SCALES.value * 4)
-    room = max(call.out.nbytes, SCRATCH_FLOOR) - used - tile_bytes
-    if tile_count * tile_bytes <= room:
+    room = max(call.out.nbytes, SCRATCH_FLOOR) - used - turns * tile_bytes
+    if turns == 1 and tile_count * tile_bytes <= room:
         return 1, tile_count * TILE
     room -= 2 * v_heads * call.k.shape[3] * value_dim * 4
-    windows = math.ceil(tile_count / max(1, room // tile_bytes))
-    return windows, math.ceil(tile_count / windows) * TILE
+    windows = max(turns, math.ceil(tile_count / max(1, room // (turns * tile_bytes))))
+    each = math.ceil(tile_count / windows)
+    return math.ceil(tile_count / each), each * TILE
 
 
 def addressable(x: Tensor) -> bool:

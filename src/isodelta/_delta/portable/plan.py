@@ -8,7 +8,7 @@ its row of the batch, start, length, state to read, state to write or -1, and wh
 import triton
 import triton.language as tl
 
-from isodelta._delta.portable.tiles import TILE
+from isodelta._delta.portable.tiles import TILE, follow
 
 SEQUENCE_FIELDS, TILE_FIELDS = tl.constexpr(6), tl.constexpr(3)
 COMPUTE, FILL_ZERO, FILL_NAN = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
@@ -59,6 +59,7 @@ def plan(
     tile_count: tl.int64,
 ) -> None:
     """Each lane writes record i of both tables."""
+    follow()
     i = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     zero = tl.zeros([BLOCK], tl.int64)
     good = count

@@ -96,7 +96,7 @@ def power_of_two(x: tl.tensor) -> tl.tensor:
     return (x.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
 
 
-@triton.jit(do_not_specialize=range(6, 33))
+@triton.jit(do_not_specialize=range(6, 34))
 def prepare(
     q: tl.tensor,
     k: tl.tensor,
@@ -131,10 +131,18 @@ def prepare(
     group: tl.int32,
     window_start: tl.int64,
     window_size: tl.int64,
+    beside: tl.int32,
     LINEAR: tl.constexpr,
     K: tl.constexpr,
 ) -> None:
-    """Takes the tiles that begin in the window. With `extras` it serves the backward, and `update` is X in fp16."""
+    """Takes the tiles that begin in the window. With `extras` it serves the backward, and `update` is X in fp16.
+
+    `beside` runs it beside the previous window's chain. Only one more block waits for that, so that both end in order.
+    """
+    works = tl.program_id(0) < tl.num_programs(0) - beside
+    tiles.follow((beside == 0) | ~works)
+    if not works:
+        return
     head = tl.program_id(0) % v_heads
     row, start, tokens = load_tile(tile_table, window_start // TILE + tl.program_id(0) // v_heads)
     place = row * length + start - window_start

@@ -18,6 +18,15 @@ READ_SCALES, OTHER_SCALES, DECAY = tl.constexpr(0), tl.constexpr(2), tl.constexp
 
 
 @triton.jit
+def follow(waits: tl.tensor = True) -> None:
+    """A kernel with `config.overlap` starts here: it waits for the one before, and lets the next be loaded."""
+    if tl.target_info.cuda_capability_geq(9):
+        if waits:
+            tl.extra.cuda.gdc_wait()
+        tl.extra.cuda.gdc_launch_dependents()
+
+
+@triton.jit
 def product(a: tl.tensor, b: tl.tensor, into: tl.tensor | None) -> tl.tensor:
     """into + a b, in fp32. `a` is first rounded to the dtype of `b`."""
     PRECISION: tl.constexpr = "ieee" if tl.target_info.is_hip() else "tf32x3"
@@ -48,7 +57,9 @@ def diagonal(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def channels(INDEX: tl.constexpr, K: tl.constexpr) -> tl.tensor:
-    """Those of one part. On Hopper no part is narrower: ptxas 12 can miscompute `wgmma`'s descriptor of such a tile."""
+    """Those of one part. On Hopper no part is narrower. If two of `wgmma`'s descriptors share an address and differ in
+    their width, or a narrow tile is read in both orientations, ptxas 12.8 can build the second from a stray register.
+    """
     HOPPER: tl.constexpr = tl.target_info.cuda_capability_geq(9) and not tl.target_info.cuda_capability_geq(10)
     REST: tl.constexpr = PART if HOPPER else K - INDEX * PART
     return tl.arange(0, 16 if REST <= 16 else 32 if REST <= 32 else PART) + INDEX * PART
