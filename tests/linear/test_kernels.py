@@ -18,6 +18,7 @@ from rowtools import (
 )
 
 import isodelta
+from isodelta._core import plans
 
 pytestmark = needs_triton
 
@@ -72,16 +73,35 @@ def test_every_tile_gives_the_same_bits(layout):
 
 
 @pytest.mark.gpu
-def test_graph_replay_and_no_new_compiles():
-    x, weight, _, _ = inputs("cuda", torch.bfloat16, 9000, 64, 2048)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_graph_replay_and_no_new_compiles(dtype):
+    x, weight, _, _ = inputs("cuda", dtype, 9000, 64, 2048)
     isodelta.linear(x[:3], weight)
     with no_compiling():
         for rows in (1, 16, 17, 64, 100, 256, 700, 9000):
             y = replayed(lambda rows=rows: isodelta.linear(x[:rows], weight), x.normal_)
             for sign in (1, -1, -1, 1):  # equal calls on other memory
                 assert_same_bits(isodelta.linear(sign * x[:rows], sign * weight), y)
+            assert_same_bits(isodelta.linear(x[:1], weight), y[:1])
     with ThreadPoolExecutor() as thread:  # which starts without a CUDA context
         assert_same_bits(thread.submit(isodelta.linear, x, weight).result(), y)
+
+
+@pytest.mark.gpu
+def test_no_plan_repeats_the_launches_that_only_compile(monkeypatch):
+    """A call is recorded the first time if one of equal sizes and another dtype came before."""
+    from isodelta._linear import gpu
+
+    monkeypatch.setattr(gpu, "_compiled", set())
+    plans.forget()
+    x, weight, _, _ = inputs("cuda", torch.bfloat16, 3, 64, 2048)
+    isodelta.linear(x.float(), weight.float())
+    for _ in range(3):
+        isodelta.linear(x, weight)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        isodelta.linear(x, weight)
+        torch.cuda.synchronize()
+    assert sum(event.name == "_linear" for event in profile.events()) == 1
 
 
 @pytest.mark.gpu

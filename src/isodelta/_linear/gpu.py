@@ -9,6 +9,7 @@ import triton  # noqa: F401  # first, as in `_core.launch`
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from isodelta._core import plans
 from isodelta._core.rows import VECTOR
 from isodelta._linear import kernels
 
@@ -43,7 +44,7 @@ BY_COPY_ENGINE = {
 # Other GPUs may pick their instruction by the tile's shape, and nothing says that two instructions round alike.
 PORTABLE = Tile(64, 64, 64, 4, 3)
 # In fp32 an element is a chain of fused multiply-adds on any GPU.
-FP32_SMALL, FP32_LARGE = Tile(16, 16, 64, 4, 3), Tile(64, 128, 16, 4, 3)
+FP32_FEW, FP32_SMALL, FP32_LARGE = Tile(16, 16, 64, 4, 3), Tile(16, 16, 32, 1, 6), Tile(64, 64, 16, 4, 3)
 
 
 class Gpu(NamedTuple):
@@ -62,7 +63,9 @@ def gpu_of(device: torch.device) -> Gpu:
 @functools.lru_cache(4096)
 def choose(gpu: Gpu, dtype: torch.dtype, height: int, width: int) -> Tile:
     if dtype == torch.float32:
-        return FP32_LARGE if height > 32 and FP32_LARGE.count(height, width) > gpu.processors // 4 else FP32_SMALL
+        if height > 32 and FP32_LARGE.count(height, width) > gpu.processors // 2:
+            return FP32_LARGE
+        return FP32_SMALL if FP32_SMALL.count(height, width) > gpu.processors else FP32_FEW
     if not gpu.hopper:
         return PORTABLE
     paces = BY_THREADS if min(height, width) <= 64 else BY_THREADS | BY_COPY_ENGINE  # descriptors cost host time
@@ -101,12 +104,18 @@ def forward(x: Tensor, weight: Tensor, bias: Tensor | None, y: Tensor) -> None:
     left, right = Operand.of(x), Operand.of(weight)
     if bias is not None:
         bias = bias.contiguous()
+
+    def run(tile: Tile, y: Tensor) -> None:
+        turn = tile is FP32_LARGE and not right.transposed  # its rows would all lie in one bank of shared memory
+        launch(gpu, tile, left, Operand.of(weight.T.contiguous().T) if turn else right, bias, y, depth)
+
     kind = x.device, x.dtype, width, right.transposed, None if bias is None else bias.dtype
     if kind not in _compiled and not left.transposed:  # one row on each tile now, so that no later height compiles
+        plans.setting(lambda: kind in _compiled)  # no plan may repeat that
         for tile in {choose(gpu, x.dtype, rows, width) for i in range(21) for rows in (2**i, 3 * 2**i)}:
-            launch(gpu, tile, left, right, bias, y[:1], depth)
+            run(tile, y[:1])
         _compiled.add(kind)
-    launch(gpu, choose(gpu, x.dtype, height, width), left, right, bias, y, depth)
+    run(choose(gpu, x.dtype, height, width), y)
 
 
 def launch(gpu: Gpu, tile: Tile, x: Operand, weight: Operand, bias: Tensor | None, y: Tensor, depth: int) -> None:
