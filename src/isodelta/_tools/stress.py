@@ -158,9 +158,9 @@ def _serving(stock: Stock, chance: random.Random, sequences: int) -> Round:
         calls = _each(*(x[rows[:, None]] for x in stock.tokens), slots, sources, targets, offsets, drafts, kept)
         cache.load(beginnings, stock.states)
         outs = []
-        for *x, slot, source, target, packed, drafted, accepted in calls:
+        for q, k, v, g, beta, slot, source, target, packed, drafted, accepted in calls:
             cache.copy(source, target)
-            outs.append(cache.extend(*x, slots=slot, gates=stock.gates, cu_seqlens=packed, drafts=drafted))
+            outs.append(cache.extend(q, k, v, g, beta, slot, gates=stock.gates, cu_seqlens=packed, drafts=drafted))
             cache.commit(slot, accepted)
         return _differs(torch.cat(outs), stock.expected[0][rows])
 
@@ -247,4 +247,7 @@ def run(settings: Settings, calls: int, sequences: int, seed: int, console: Cons
             worker.count = 0
             verdict = f"FAILED: {worker.fault}" if worker.fault else f"{worker.done:,} calls with the same bits"
             console.print(f"  {worker.name}: {verdict}", soft_wrap=True)
+        for worker in workers:
+            if worker.is_alive() and not worker.fault:
+                worker.join(10)  # Python aborts if it exits while a thread is inside torch
     return not any(worker.fault for worker in workers)
