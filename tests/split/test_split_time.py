@@ -19,6 +19,7 @@ from isodelta._delta.call import Call, GateForm
 from isodelta._delta.split import scan, segments
 
 NAMES = ["o", "state", "dq", "dk", "dv", "dg", "dbeta", "dstate"]
+LED = segments.Rule(700, 128, 3, lead=12)
 one_kind = pytest.mark.parametrize("kind", ONE_PER_PATH[:1], indirect=True)  # each form of call compiles on a GPU
 both_rules = pytest.mark.parametrize("rule", RULES)
 
@@ -188,7 +189,7 @@ def test_the_kernels_table_is_the_hosts(gpu_kind):
         offsets = [5 + x for x in offsets_of(draw.choice([0, 1, 64, 129, draw.randrange(3000)]) for _ in range(count))]
         x = gpu_kind.indices([0]).expand(1, offsets[-1] + 9, 1, 1)
         call = Call(x, x, x, x, x, x, 1.0, True, GateForm(), gpu_kind.indices(offsets))
-        for rule in (segments.Rule(64, 64, 2**20), segments.Rule(500, 128, 5, 1500), segments.Rule(0, 256, 1)):
+        for rule in (segments.Rule(64, 64, 2**20), segments.Rule(500, 128, 5, 1500), segments.Rule(0, 256, 1), LED):
             table = segments.cut(call, rule)
             expected = segments.Segments(*(torch.empty_like(y, device="cpu") for y in table))
             segments._fill(expected, offsets, rule)

@@ -47,6 +47,8 @@ class Call:
 
     On the portable path states may be [slots, H, HV / H, K, V]. On both GPU paths, with `spans`, a contiguous [N, 2],
     sequence n is only its rows from `spans[n, 0]` to before `spans[n, 1]`. Its others are left alone.
+    On the Hopper path so are rows outside every sequence, and a span may lie anywhere in the batch if it is no longer
+    than its sequence.
     """
 
     q: Tensor  # [B, T, H, K]

@@ -180,7 +180,8 @@ def _run_copies(
             copies.share_records(stretch.tiles, out.pointer.dtype.element_ty, BLOCKS)
     elif (warp == 14) & copies.chains(BLOCKS):
         each_tile(stretch, copies.feed_values, (BLOCKS,))
-        if stretch.batch.offsets is not None and stretch.batch.spans is None and gl.program_id(0) == 0:
+        batch = stretch.batch
+        if batch.offsets is not None and batch.spans is None and batch.parts is None and gl.program_id(0) == 0:
             copies.fill_margins(stretch, out)
     elif (warp == 15) & copies.chains(BLOCKS):
         each_tile(stretch, copies.store_output, (BLOCKS,))

@@ -15,19 +15,35 @@ _COLUMNS = tl.constexpr(16)  # of the state, in one block of the scan
 
 
 @triton.jit
-def _measure(batch: tl.tuple, rule: tl.tuple, n: tl.tensor) -> tuple[tl.tensor, ...]:
-    """A sequence's start and end, the length and number of its segments, and the tiles in those that have maps."""
+def measure(batch: tl.tuple, rule: tl.tuple, n: tl.tensor) -> tuple[tl.tensor, ...]:
+    """A sequence's start and end, the length of its first segment and of the others, their number, and the tiles in
+    those that have maps."""
     given, stride, length, good = batch
-    above, least, pieces, ample = rule
-    start, end = n * length, (n + 1) * length
+    above, least, pieces, ample, lead = rule
+    start, end = n * length, tl.where(n < good, (n + 1) * length, -1)
     if given is not None:
         start = tl.load(given + n * stride, n < good, 0).to(tl.int32)
         end = tl.load(given + (n + 1) * stride, n < good, -1).to(tl.int32)
-    size = tl.maximum(end - start, 1)
+    size = tl.maximum(end - start, 0)
     pieces = tl.where(size >= ample, pieces, (pieces + 1) // 2)
-    step = tl.where(size > above, tl.maximum(least, tl.cdiv(size, TILE * pieces) * TILE), size)
-    parts = tl.where(n < good, tl.cdiv(size, step), 1)
-    return start, end, step, parts, (parts - 1) * step // TILE
+    unit = tl.where(lead > 0, 2 * TILE, TILE)
+    step = tl.maximum(least, tl.cdiv(16 * tl.cdiv(size, unit), 16 * pieces + lead) * unit)
+    opening = tl.where(lead > 0, tl.cdiv(step // unit * lead, 16) * unit, step)
+    opening = tl.where(size > above, tl.minimum(opening, size), size)
+    parts = 1 + tl.cdiv(size - opening, step)
+    return start, end, opening, step, parts, tl.where(parts > 1, opening + (parts - 2) * step, 0) // TILE
+
+
+@triton.jit
+def before(batch: tl.tuple, rule: tl.tuple, n: tl.tensor) -> tuple[tl.tensor, ...]:
+    """Of the sequences before n: their segments, the tiles in those with maps, and the tokens in the first ones."""
+    lanes, segments, tiles, leading = tl.arange(0, _LANES), 0, 0, 0
+    for base in range(0, n, _LANES):
+        _, _, opening, _, parts, mapped = measure(batch, rule, base + lanes)
+        segments += tl.sum(tl.where(base + lanes < n, parts, 0), 0)
+        tiles += tl.sum(tl.where(base + lanes < n, mapped, 0), 0)
+        leading += tl.sum(tl.where(base + lanes < n, opening, 0), 0)
+    return segments, tiles, leading
 
 
 @triton.jit
@@ -41,7 +57,7 @@ def _write(
         tl.store(table[4] + 3 * number + field, values[4 + field], mapped)
 
 
-@triton.jit(do_not_specialize=range(7, 22))
+@triton.jit(do_not_specialize=range(7, 23))
 def _cut(
     offsets: tl.tensor,
     chains: tl.tensor,
@@ -59,6 +75,7 @@ def _cut(
     least: tl.int32,
     pieces: tl.int32,
     ample: tl.int32,
+    lead: tl.int32,
     v_heads: tl.int32,
     initial_slot: tl.int64,
     initial_head: tl.int64,
@@ -87,12 +104,9 @@ def _cut(
     if given is not None:
         good = plan.count_good(given, stride, count, length).to(tl.int32)
         tail = tl.where(good == count, tl.load(given + count * stride).to(tl.int32), -1)
-    batch, rule = (given, stride, length, good), (above, least, pieces, ample)
-    lanes, first, done = tl.arange(0, _LANES), 0, 0
-    for base in range(0, n, _LANES):
-        earlier = _measure(batch, rule, base + lanes)
-        first += tl.sum(tl.where(base + lanes < n, earlier[3], 0), 0)
-        done += tl.sum(tl.where(base + lanes < n, earlier[4], 0), 0)
+    batch, rule = (given, stride, length, good), (above, least, pieces, ample, lead)
+    lanes = tl.arange(0, _LANES)
+    first, done, _ = before(batch, rule, n)
     states.store(entries + (first * v_heads + head) * (K * V), (V, 1), True, value, state, K, V)
     if final is not None:
         at, nan = final + n * final_slot + head * final_head, states.constant(float("nan"), K, _BLOCK)
@@ -100,17 +114,18 @@ def _cut(
 
     if tl.program_id(0) % (v_heads * tl.cdiv(V, _BLOCK)) == 0:
         table = (offsets, own_slots, final_slots, map_slots, spans)
-        start, end, step, parts, mapped = _measure(batch, rule, n)
+        start, end, opening, step, parts, mapped = measure(batch, rule, n)
         tl.store(offsets, start, n == 0)
         tl.store(chains + 3 * n, first)
         tl.store(chains + 3 * n + 1, parts - 1)
         tl.store(chains + 3 * n + 2, first - n)
         for base in range(0, parts, _LANES):
             j = base + lanes
-            r, inner, left = first + j, j < parts - 1, start + j * step
-            right = tl.minimum(left + step, end)
+            r, inner, left = first + j, j < parts - 1, start + tl.where(j > 0, opening + (j - 1) * step, 0)
+            right = tl.minimum(start + opening + j * step, end)
             slots = (r, tl.where(inner, -1, n), tl.where(inner, r - n, -1))
-            _write(table, r, r - n, j < parts, inner, (right,) + slots + (left, right - left, done + j * step // TILE))
+            span = (left, right - left, done + (left - start) // TILE)
+            _write(table, r, r - n, j < parts, inner, (right,) + slots + span)
         for base in range(first + parts, tl.where(n == count - 1, rows, 0), _LANES):
             r = base + lanes
             _write(table, r, r - count, r < rows, r < rows, (tail, -1, -1, -1, 0, -1, done + mapped))

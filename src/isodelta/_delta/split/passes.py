@@ -11,7 +11,6 @@ from torch import Tensor
 from isodelta._delta.call import Call
 from isodelta._delta.grads import Grads
 from isodelta._delta.split import scan, segments
-from isodelta._delta.split.segments import Segments
 
 
 class Routines(NamedTuple):
@@ -20,8 +19,8 @@ class Routines(NamedTuple):
     forward: Callable[[Call], None]
     backward: Callable[[Call, Grads], None]
     rewind: Callable[[Call, Tensor], None]  # of the backward, only the initial state's gradient
-    maps: Callable[[Call, Tensor, int, Tensor], None] | None = None  # see `find_maps`, which can do without
-    scan: Callable[[Tensor, Tensor, Tensor, bool], None] = scan.run
+    maps: Callable[..., None] | None = None  # see `find_maps`, which can do without, and `_forward_in_waves`
+    scan: Callable[..., None] = scan.run
 
     def advance(self, maps: Tensor, chains: Tensor, states: Tensor) -> None:
         if maps.numel() and len(chains):
@@ -38,14 +37,33 @@ def forward_rule(setting: int, call: Call, path: Routines) -> segments.Rule | No
 
 def forward(call: Call, setting: int, path: Routines) -> None:
     """The call has no slots or checkpoints."""
+    if path.maps and (rule := segments.rule_for_waves(setting, call)):
+        return _forward_in_waves(call, rule, path)
     rule = forward_rule(setting, call, path)
     if rule is None:
         return path.forward(call)
     table, longest = segments.cut(call, rule), rule.longest(call.q.shape[1])
-    call = _packed(call, table)
+    call = _packed(call, table.offsets)
     path.advance(find_maps(call, table.map_slots, table.spans, longest, path), table.chains, table.entries)
     final_slots = None if call.final is None else table.final_slots
     return path.forward(replace(call, initial=table.entries, initial_slots=table.own_slots, final_slots=final_slots))
+
+
+def _forward_in_waves(call: Call, rule: segments.Rule, path: Routines) -> None:
+    """A sequence's first segment needs no map, so it runs while the others' are found."""
+    from isodelta._delta.split import waves
+
+    assert path.maps is not None
+    table, longest = waves.cut(call, rule), rule.longest(call.q.shape[1])
+    shape = call.v.shape[2], call.k.shape[3], call.v.shape[3]
+    starts = call.q.new_empty((call.sequences, *shape), dtype=torch.float32) if call.final is None else call.final
+    call = _packed(call, table.offsets)
+    first = replace(call, cu_seqlens=table.first_offsets, spans=table.first_spans, final=starts)
+    maps, entries = _empty_maps(call, table.spans), starts.new_empty((len(table.spans), *shape))
+    path.maps(call, table.spans, longest, maps, first)
+    path.scan(maps, table.chains, entries, False, starts)
+    call = replace(call, initial=entries, initial_slots=table.own_slots, spans=table.later_spans)
+    path.forward(replace(call, final_slots=None if call.final is None else table.final_slots))
 
 
 def backward(call: Call, grads: Grads, setting: int, path: Routines) -> None:
@@ -54,7 +72,7 @@ def backward(call: Call, grads: Grads, setting: int, path: Routines) -> None:
     if rule is None:
         return path.backward(call, grads)
     table, longest = segments.cut(replace(call, final=None), rule), rule.longest(call.q.shape[1])
-    call = _packed(call, table)
+    call = _packed(call, table.offsets)
     path.advance(maps := find_maps(call, table.map_slots, table.spans, longest, path), table.chains, table.entries)
 
     d_entries, d_exits = torch.empty_like(table.entries), torch.zeros_like(table.entries)
@@ -78,13 +96,17 @@ def find_maps(call: Call, slots: Tensor, spans: Tensor, longest: int, path: Rout
 
     N is the state that zeros become, and M is the one that the identity becomes when all values are zero.
     """
-    key_dim, (_, _, v_heads, value_dim) = call.k.shape[3], call.v.shape
-    maps = call.v.new_empty((len(spans), v_heads, key_dim, value_dim + key_dim), dtype=torch.float32)
+    maps = _empty_maps(call, spans)
     if len(maps) and path.maps is not None:
         path.maps(call, spans, longest, maps)
     elif len(maps):
         _maps_by_forward(call, slots, maps, path)
     return maps
+
+
+def _empty_maps(call: Call, spans: Tensor) -> Tensor:
+    key_dim, (_, _, v_heads, value_dim) = call.k.shape[3], call.v.shape
+    return call.v.new_empty((len(spans), v_heads, key_dim, value_dim + key_dim), dtype=torch.float32)
 
 
 def _maps_by_forward(call: Call, slots: Tensor, maps: Tensor, path: Routines) -> None:
@@ -115,6 +137,6 @@ def _flat(x: Tensor) -> Tensor:
     return x.flatten(0, 1).unsqueeze(0)
 
 
-def _packed(call: Call, table: Segments) -> Call:
+def _packed(call: Call, offsets: Tensor) -> Call:
     q, k, v, g, beta, out = map(_flat, (call.q, call.k, call.v, call.g, call.beta, call.out))
-    return replace(call, q=q, k=k, v=v, g=g, beta=beta, out=out, cu_seqlens=table.offsets)
+    return replace(call, q=q, k=k, v=v, g=g, beta=beta, out=out, cu_seqlens=offsets)

@@ -16,25 +16,33 @@ _AMPLE = 4096  # under this length, half as many segments do as well, and their 
 
 class Rule(NamedTuple):
     """A sequence longer than `above` is cut into `pieces` equal runs of tiles, unless they would be under `least`.
-    One shorter than `ample` gets half as many."""
+    One shorter than `ample` gets half as many. With a `lead`, one more comes first, of that many 16ths of their length.
+    """
 
     above: int
     least: int
     pieces: int
     ample: int = 0
+    lead: int = 0
 
     def most(self, length: int) -> int:
         return self.pieces if length >= self.ample else (self.pieces + 1) // 2
 
     def step(self, length: int) -> int:
-        return max(self.least, -(-length // (TILE * self.most(length))) * TILE)
+        unit = 2 * TILE if self.lead else TILE  # the backward's chunks
+        return max(self.least, -(-16 * -(-length // unit) // (16 * self.most(length) + self.lead)) * unit)
+
+    def first(self, length: int) -> int:
+        step = self.step(length)
+        return -(-step * self.lead // (32 * TILE)) * 2 * TILE if self.lead else step
 
     def longest(self, tokens: int) -> int:
         """Of the segments that have maps, in sequences of at most this length."""
         return max(self.step(tokens), self.step(min(tokens, self.ample - 1)))
 
     def starts(self, start: int, end: int) -> list[int]:
-        return [start] if end - start <= self.above else [*range(start, end, self.step(end - start))]
+        length = end - start
+        return [start] if length <= self.above else [start, *range(start + self.first(length), end, self.step(length))]
 
 
 def setting(split_time: object) -> int:
@@ -65,6 +73,14 @@ def rule_for(setting: int, call: Call, fewest: int, per_head: int = 2048) -> Rul
     return rule if worthwhile and call.q.shape[1] > rule.above and call.sequences > 0 else None
 
 
+def rule_for_waves(setting: int, call: Call) -> Rule | None:
+    """With so many heads that there are few segments, it pays to spare the first its map. The others then fill half
+    the streams, and the first is about as long as a stream gets while their maps are found."""
+    v_heads, above = call.v.shape[2], 1536 * call.v.shape[2] - 1
+    applies = setting == AUTO and 8 < v_heads <= 16 and call.q.shape[1] > above and call.sequences > 0
+    return Rule(above, _LEAST, _STREAMS // 2 // v_heads, lead=12) if applies else None
+
+
 class Segments(NamedTuple):
     """A packed batch of R segments. Each sequence has at least one, and spare ones at the end are empty.
 
@@ -81,12 +97,16 @@ class Segments(NamedTuple):
     entries: Tensor  # [R, HV, K, V]: the state that enters each, in fp32. The other fields are int32
 
 
+def most_maps(call: Call, rule: Rule) -> int:
+    batch, length = call.q.shape[:2]
+    most = min(call.sequences, batch * length // (rule.above + 1)) * (rule.most(length) - (not rule.lead))
+    return most if rule.lead else min(max(batch * length - 1, 0) // rule.least, most)  # a lead may be under `least`
+
+
 def cut(call: Call, rule: Rule) -> Segments:
     """Of the entries, only each sequence's first is filled in. After a bad offset, `call.final` becomes NaN."""
     batch, length = call.q.shape[:2]
-    count, tokens = call.sequences, batch * length
-    most = min(count, tokens // (rule.above + 1)) * (rule.most(length) - 1)
-    maps = min(max(tokens - 1, 0) // rule.least, most)
+    count, maps = call.sequences, most_maps(call, rule)
     rows = count + maps
     shapes = (rows + 1, (count, 3), rows, rows, rows, (maps, 3))
     entries = call.q.new_empty((rows, call.v.shape[2], call.k.shape[3], call.v.shape[3]), dtype=torch.float32)

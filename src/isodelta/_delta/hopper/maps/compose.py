@@ -8,7 +8,7 @@ from isodelta._delta.hopper import chain, copies, mma, ptx, record
 from isodelta._delta.hopper.fragments import BLOCK, MATRIX, cut, glue, indices, load_transposed, load_vector, narrow
 from isodelta._delta.hopper.maps import jobs, records
 from isodelta._delta.hopper.maps.jobs import BOTH, Job
-from isodelta._delta.hopper.maps.reach import Spans, follow
+from isodelta._delta.hopper.maps.reach import Spans
 from isodelta._delta.hopper.maps.records import BLOCK_SIZE, load_tile
 from isodelta._delta.hopper.schedule import Tile
 
@@ -50,9 +50,14 @@ def _request(t: gl.tensor, job: Job, tile: Tile, prepared: gl.tensor, group: gl.
 
 
 @gluon.jit
-def _feed(job_list: gl.tensor, scratch: gl.tensor, v_heads: gl.tensor, group: gl.tensor) -> None:
-    """After the last job comes a stage with nothing but a negative ticket."""
+def _feed(job_list: gl.tensor, scratch: gl.tensor, v_heads: gl.tensor, group: gl.tensor, free: gl.tensor) -> None:
+    """After the last job comes a stage with nothing but a negative ticket.
+
+    A block that should find a `free` SM at once has its first ticket. One that comes late takes what is left.
+    """
     t, ticket, count = 0, gl.program_id(0), ptx.uniform(gl.load(job_list + 1))
+    if ticket >= free:
+        ticket = jobs.next_ticket(job_list)
     while ticket < count:
         job = jobs.read(job_list, ticket)
         end = (job.length + 63) >> 6
@@ -201,8 +206,10 @@ def gated_delta_compose(
     maps: gl.tensor,
     spans: Spans,
     group: gl.tensor,
+    free: gl.tensor,
+    follows: gl.tensor,
 ) -> None:
-    """There is a block for each SM."""
+    """There is a block for each SM. If it `follows` a forward, that has waited for the records, and may still run."""
     warp = ptx.warp()
     ptx.declare_shared()
     if warp < 8:
@@ -214,11 +221,15 @@ def gated_delta_compose(
         ptx.do("st.shared.v4.b32 [$1], {0, 0, 0, 0};", ",r", (_stage(t) + _UPDATE + 16 * ptx.read("%tid.x"),))
     ptx.fence_copy_engine()
     ptx.do("bar.sync 2, 512;")
-    follow()
+    if follows == 0:
+        ptx.do("griddepcontrol.wait;")
+    ptx.do("griddepcontrol.launch_dependents;")
     if warp < 8:
         ptx.take_registers(216)
         _work(warp, job_list, maps, spans.v_heads, scratch.dtype.element_ty)
     else:
         ptx.yield_registers(40)
         if warp == 8:
-            _feed(job_list, scratch.to(gl.int64), spans.v_heads, group)
+            _feed(job_list, scratch.to(gl.int64), spans.v_heads, group, free)
+            if gl.program_id(0) == 0:  # the next kernel waits for this one alone
+                ptx.do("griddepcontrol.wait;")

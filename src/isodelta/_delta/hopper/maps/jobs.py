@@ -75,8 +75,10 @@ def write(jobs: gl.tensor, spans: Spans, blocks: gl.tensor) -> None:
     for base in range(0, end, 32):
         tiles = _describe(spans, base + ptx.lane()).tiles
         longs, of_longs = longs + (2 * tiles > longest).to(gl.int32), of_longs + gl.where(2 * tiles > longest, tiles, 0)
-    early = gl.where(_HALVED * longest * blocks >= total, ptx.across_lanes("add", longs), 0)
-    short_time = (total - ptx.across_lanes("add", of_longs)) / gl.maximum(count - early, 1)
+    of_longs = ptx.across_lanes("add", of_longs)
+    pays = total + (2 * _HALVED - 1) * of_longs <= 0.9 * longest * blocks  # with a margin for uneven rounds
+    early = gl.where(pays, ptx.across_lanes("add", longs), 0)
+    short_time = (total - of_longs) / gl.maximum(count - early, 1)
     late = _last_round(count - early, blocks, 2 * early, _HALVED * longest / gl.maximum(short_time, 1.0))
     _store(jobs, (blocks, count + early + late))
 

@@ -59,7 +59,7 @@ def load_gates(gates: Gates, tile: Tile) -> gl.tuple:
 
 @gluon.jit
 def apply_gates(gates: Gates, loaded: gl.tuple, head: gl.tensor) -> gl.tuple:
-    """(g, beta) of two neighbouring tokens in each lane."""
+    """(g, beta) of each lane's two tokens."""
     a_log = None if gates.a_log is None else index(gates.a_log, head)
     dt_bias = None if gates.dt_bias is None else index(gates.dt_bias, head)
     return copies.apply_gates(gates, loaded[0], a_log, dt_bias), copies.apply_gates(gates, loaded[1], a_log, dt_bias)
@@ -86,11 +86,12 @@ def gated_delta_reach(gates: Gates, spans: Spans) -> None:
         loaded: gl.tuple = ()
         for i in gl.static_range(_EACH):
             rows = gl.where(last >= i, length - 64 * (last - i), 0)
-            loaded += (load_gates(gates, Tile(0, head, start + 64 * (last - i), rows, False)),)
+            tile = Tile(0, head, start + 64 * (last - i), rows, False)
+            loaded += ((copies.load_gates(gates, tile, lane), copies.load_gates(gates, tile, 32 + lane)),)
         totals: gl.tuple = ()
         for i in gl.static_range(_EACH):
-            even, odd = apply_gates(gates, loaded[i], head)
-            own += gl.minimum(ptx.across_lanes("add", _halvings(even[0]) + _halvings(odd[0])), _UNDERFLOW)
+            early, late = apply_gates(gates, loaded[i], head)
+            own += gl.minimum(ptx.across_lanes("add", _halvings(early[0]) + _halvings(late[0])), _UNDERFLOW)
             totals += (own,)
         ptx.store_shared(ptx.shared(0) + sums + 4 * warp, own.to(gl.float32))
         ptx.do("bar.sync 1, 512;")

@@ -156,11 +156,13 @@ def gated_delta_records(
     spans: Spans,
     group: gl.tensor,
     bundle: gl.tensor,
+    free: gl.tensor,
     NORMALIZE: gl.constexpr,
 ) -> None:
     """A block takes a tile and a `bundle` of up to four value heads at a time. They share k k^T.
 
-    The last block lists the jobs instead. So the others' count is odd, and none stays with one bundle and its reach.
+    The last block lists the jobs instead, for `free` SMs. So the others' count is odd, and none stays with one bundle
+    and its reach.
     """
     warp, lane, workers = ptx.warp(), ptx.lane(), gl.num_programs(0) - 1
     ptx.declare_shared()
@@ -175,7 +177,7 @@ def gated_delta_records(
     if gl.program_id(0) == workers:
         items *= 0
         if warp == 0:
-            jobs.write(job_list, spans, gl.num_programs(0) // RESIDENT)
+            jobs.write(job_list, Spans(spans.pointer, spans.reaches, maps, spans.v_heads), free)
 
     turn = 0
     for base in range(gl.program_id(0), items, 32 * workers):

@@ -10,8 +10,9 @@ from triton.experimental.gluon import language as gl
 from isodelta._delta.hopper import copies, fragments, mma, ptx
 from isodelta._delta.hopper.fragments import BLOCK, MATRIX, cut, glue, indices, narrow, store_block, widen
 from isodelta._delta.hopper.maps.reach import follow
+from isodelta._delta.hopper.states import Pool
 
-COLUMNS = gl.constexpr(16)
+COLUMNS, _DENSE = gl.constexpr(16), gl.constexpr(1)
 _LOAD_FLOATS = gl.constexpr("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {$0, $1, $2, $3}, [$4];")
 # After two places for the state, each pair has one for M: four boxes of 128 rows and 32 floats.
 _BOX = gl.constexpr(2 * MATRIX.value)
@@ -20,12 +21,12 @@ SHARED = gl.constexpr(_BARRIERS.value + 16)
 
 
 @gluon.jit
-def _own_rows(base: gl.tensor, stride: gl.tensor, MIXED: gl.constexpr) -> gl.tensor:
+def _own_rows(base: gl.tensor, stride: gl.tensor, MIXED: gl.constexpr, step: gl.tensor = _DENSE) -> gl.tensor:
     """Into a matrix of 128 rows that two neighbouring warpgroups share."""
     thread = ptx.thread_here()
     row, column = indices(COLUMNS)
-    base += stride * (16 * (thread >> 5 & 7) + _mix(thread >> 2 & 7, MIXED)) + 2 * (thread & 3)
-    return base + (stride * (row & 8) + (column & ~6))
+    base += stride * (16 * (thread >> 5 & 7) + _mix(thread >> 2 & 7, MIXED)) + step * 2 * (thread & 3)
+    return base + (stride * (row & 8) + step * (column & ~6))
 
 
 @gluon.jit
@@ -105,6 +106,7 @@ def gated_delta_scan(
     maps: gl.tensor,
     chains: gl.tensor,
     states: gl.tensor,
+    starts: Pool | None,
     count: gl.tensor,
     width: gl.tensor,
     BACK: gl.constexpr,
@@ -122,14 +124,22 @@ def gated_delta_scan(
     for n in range(gl.program_id(2), count, gl.num_programs(2)):
         first, steps, first_map = gl.load(chains + 3 * n), gl.load(chains + 3 * n + 1), gl.load(chains + 3 * n + 2)
         first, steps, first_map = ptx.uniform(first), ptx.uniform(steps), ptx.uniform(first_map)
-        if steps > 0:
+        if steps >= (1 if starts is None else 0):
             start = states + ((first + BACK * steps).to(gl.int64) * v_heads + head) * (128 * width) + column
             own = start + (pair + 1) * stride * (128 * width)
             matrix = (first_map + BACK * (steps - 1)) * v_heads + pair * stride + head
             if pair < steps:
                 _request(matrix, pair)
             if pair == 1:
-                _hand_on(ptx.load_global(_own_rows(start, width, not BACK), True), 1 - pair)
+                if starts is None:
+                    state = ptx.load_global(_own_rows(start, width, not BACK), True)
+                else:
+                    source = starts.pointer + n * starts.slot_stride + head * starts.head_stride
+                    source += column * starts.value_stride
+                    state = ptx.load_global(_own_rows(source, starts.key_stride, True, starts.value_stride), False)
+                    ptx.store_global(_own_rows(start, width, True), state, True)
+                if steps > 0:
+                    _hand_on(state, 1 - pair)
             constant = _load_constant(own, matrix, maps, width, pair < steps, BACK)
             for left in range(steps - pair, 0, -2):
                 whole, matrix, parity = _receive(pair, parity, BACK), matrix + 2 * stride, parity ^ 1
