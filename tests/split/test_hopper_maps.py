@@ -1,5 +1,6 @@
 """What is particular to the Hopper kernels that find maps."""
 
+import itertools
 import math
 import re
 
@@ -111,3 +112,27 @@ def test_bits_do_not_depend_on_who_composes():
     o, state = run(x, offsets, split_time=4096)
     assert_same_results((o[:, :20_000], state[:1]), run(x.cut(0, 20_000), offsets[:2], split_time=4096))
     assert relative_error(o, run(x, offsets)[0]) < 0.006
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_gradient_counts_until_its_decay_underflows(dtype):
+    """Against the whole sweep. Only each sequence's last tokens have a gradient, so all comes through the decay."""
+    lengths, halvings = [2200, 10, 700, 0, 8300], torch.tensor([0.0, 10, 60, 110, 140, 1e5], device="cuda")
+    kind, ends = Kind(torch.device("cuda"), dtype, 128, 128), offsets_of(lengths)
+    x, final = kind.tokens(sum(lengths), 2, 6), kind.states(5, 6) * (dtype == torch.float16)
+    d_out = torch.zeros_like(x.v)
+    for start, end in itertools.pairwise(ends):
+        x.g[:, start:end] = -halvings * math.log(2) / max(end - start, 1)
+        d_out[:, max(start, end - 10) : end] = torch.randn(6, 128)
+    call = Call(*x._replace(beta=x.beta / 100), d_out, 1.0, True, GateForm(), kind.indices(ends), final=final)
+    if ops.path_of(call) != "hopper":
+        pytest.skip("needs Hopper")
+    spans = kind.indices([(ends[n], lengths[n], n) for n in (0, 2, 3, 4)] + [(0, -1, 0)])
+    ops.routines_of(call).owe(call, actual := torch.zeros_like(final), spans)
+    state = torch.zeros_like(final).requires_grad_()
+    results = run(x._replace(beta=call.beta), ends, state, scale=1.0)
+    (expected,) = torch.autograd.grad(results, state, (d_out, final))
+    assert not actual[1].any() and actual[[0, 2, 4], : 2 if dtype == torch.float16 else 4].flatten(2).any(2).all()
+    for n in (0, 2, 3, 4):
+        assert (actual[n] - expected[n]).abs().max() < 1e-30 and torch.equal(actual[n, :4], expected[n, :4])

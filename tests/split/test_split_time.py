@@ -274,4 +274,5 @@ def test_kernels_compile(target, key_dim, monkeypatch):
         for back in (False, True):
             scan.run(maps, table.chains, states, back)
         gpu.mix(maps, undo=True)
-    assert len(kernels) == 4 and all(kernel.metadata.shared <= 2**16 for kernel in kernels)
+        segments.gather(states, states, table.own_slots, table.map_slots)
+    assert len(kernels) == 5 and all(kernel.metadata.shared <= 2**16 for kernel in kernels)

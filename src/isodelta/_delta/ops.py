@@ -48,12 +48,12 @@ def _routines(path: Path, per_channel: bool, dtype: torch.dtype) -> split.Routin
     if path == "hopper":
         from isodelta._delta.hopper.backward import host as tuned
         from isodelta._delta.hopper.kda import backward as kda
-        from isodelta._delta.hopper.maps import host
+        from isodelta._delta.hopper.maps import host, rewind
 
         if per_channel:
             routines = routines._replace(backward=kda.backward, rewind=kda.rewind, scan=host.run_scan)
         else:
-            routines = split.Routines(routines.forward, tuned.backward, tuned.rewind, host.maps, host.run_scan)
+            routines = split.Routines(routines.forward, tuned.backward, rewind.rewind, host.maps, host.run_scan)
     if path != "cpu" and dtype == torch.float16:
         from isodelta._delta.portable import scaled
 

@@ -105,10 +105,10 @@ class _Rewind(torch.autograd.Function):
         within, across, v = links.backward, links.across, tensors[2]
         d_out = torch.zeros_like(v) if d_out is None else d_out
         owed = maps.new_empty(len(links.offsets), *maps.shape[1:3], v.shape[3])
-        for rows, tokens, offsets in within.runs:
+        for rows, tokens, offsets, spans in within.runs:
             arguments = Arguments._make((*(x[:, tokens] for x in tensors[:5]), None, None, *tensors[5:], *options))
             final = torch.zeros_like(owed[rows]) if d_final is None else d_final[rows]  # None would compile again
-            path.rewind(replace(call_of(arguments, offsets, d_out[:, tokens]), final=final), owed[rows])
+            path.owe(replace(call_of(arguments, offsets, d_out[:, tokens]), final=final), owed[rows], spans)
 
         own = owed[within.entering]
         if len(within.summary.chains):

@@ -58,7 +58,7 @@ class Forward(NamedTuple):
 class Backward(NamedTuple):
     """Row r of its table is first the gradient that segment r owes, and then that which segment r - 1 is owed."""
 
-    runs: list[tuple[slice, slice, Tensor]]  # of neighbours that owe one: their segments, their tokens and offsets
+    runs: list[tuple[slice, slice, Tensor, Tensor]]  # of neighbours that owe one: segments, tokens, offsets and spans
     entering: Rows  # all segments of the pieces that a state enters
     summary: Summary  # of those pieces
     leaving: Rows  # the rows after the pieces that a state leaves
@@ -172,7 +172,8 @@ def _backward(tables: _Tables, cuts: list[_Cut], offsets: list[int]) -> Backward
             run = [*group]
             ends = offsets[run[0] : run[-1] + 2]
             own = tables.integers(x - ends[0] for x in ends)
-            runs.append((slice(run[0], run[-1] + 1), slice(ends[0], ends[-1]), own))
+            spans = tables.triples((a - ends[0], b - a, i) for i, (a, b) in enumerate(itertools.pairwise(ends)))
+            runs.append((slice(run[0], run[-1] + 1), slice(ends[0], ends[-1]), own, spans))
     entered = [cut for cut in cuts if cut.entered]
     return Backward(
         runs,

@@ -42,6 +42,7 @@ class Batch(NamedTuple):
     final_slots: Slots | None
     spans: Spans | None = None  # for the cache: which part of each sequence to compute, and where that lies
     parts: Indices | None = None  # `Call.spans`
+    heads: Any = None  # if given, each sequence is one stream, and they take so many heads in turns
 
 
 class Stretch(NamedTuple):
@@ -125,6 +126,12 @@ def offset(batch: Batch, sound: gl.tensor, sequence: gl.tensor) -> gl.tensor:
         return sequence * batch.tokens
     else:
         return gl.where(sound > 0, index(batch.offsets, gl.minimum(sequence, sound)).to(gl.int32), 0)
+
+
+@gluon.jit
+def extent(batch: Batch, sound: gl.tensor, sequence: gl.tensor) -> gl.tuple:
+    """A sequence's first and last token."""
+    return _measure(batch, sound, sequence)[:2]
 
 
 @gluon.jit
@@ -212,6 +219,8 @@ def next_piece(stretch: Stretch, cursor: gl.tuple) -> gl.tuple:
     start = first + 64 * gl.maximum(stretch.low - tiles_from, 0)
     end = gl.minimum(first + 64 * gl.maximum(position - tiles_from, 0), last)
     head = bundle * gl.num_programs(1) + gl.program_id(1)
+    if stretch.batch.heads is not None:
+        head = sequence % stretch.batch.heads
     piece = Piece(
         sequence, head, start, end, _status(stretch, sequence), origin < stretch.low, position < origin + size
     )

@@ -260,9 +260,9 @@ def backward(call: Call, grads: Grads, inner: Callable[[Call, Grads], None], lac
         _restore_states(grads.initial, tamed.factors)
 
 
-def rewind(call: Call, d_initial: Tensor, inner: Callable[[Call, Tensor], None]) -> None:
+def rewind(call: Call, d_initial: Tensor, *rest: Tensor, inner: Callable[..., None]) -> None:
     tamed = _tamed(dataclasses.replace(call, initial=None), *map(forward.readable, (call.q, call.k)))
-    inner(tamed.call, d_initial)
+    inner(tamed.call, d_initial, *rest)
     _restore_states(d_initial, tamed.factors)
 
 

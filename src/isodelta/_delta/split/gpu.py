@@ -50,14 +50,15 @@ def before(batch: tl.tuple, rule: tl.tuple, n: tl.tensor) -> tuple[tl.tensor, ..
 def _write(
     table: tl.tuple, r: tl.tensor, number: tl.tensor, wanted: tl.tensor, mapped: tl.tensor, values: tl.tuple
 ) -> None:
-    """Segment r's end and slots, and the span of map `number`."""
+    """Segment r's end and slots, and the spans before and after map `number`."""
     for field in tl.static_range(4):
         tl.store(table[field] + r + (field == 0), values[field], wanted)
     for field in tl.static_range(3):
         tl.store(table[4] + 3 * number + field, values[4 + field], mapped)
+        tl.store(table[5] + 3 * number + field, values[7 + field], mapped)
 
 
-@triton.jit(do_not_specialize=range(7, 23))
+@triton.jit(do_not_specialize=range(8, 24))
 def _cut(
     offsets: tl.tensor,
     chains: tl.tensor,
@@ -65,6 +66,7 @@ def _cut(
     final_slots: tl.tensor,
     map_slots: tl.tensor,
     spans: tl.tensor,
+    owing: tl.tensor,
     entries: tl.tensor,
     given: tl.tensor | None,
     stride: tl.int64,
@@ -113,7 +115,7 @@ def _cut(
         states.store(at, (final_key, final_value), n >= good, value, nan, K, V)
 
     if tl.program_id(0) % (v_heads * tl.cdiv(V, _BLOCK)) == 0:
-        table = (offsets, own_slots, final_slots, map_slots, spans)
+        table = (offsets, own_slots, final_slots, map_slots, spans, owing)
         start, end, opening, step, parts, mapped = measure(batch, rule, n)
         tl.store(offsets, start, n == 0)
         tl.store(chains + 3 * n, first)
@@ -124,11 +126,44 @@ def _cut(
             r, inner, left = first + j, j < parts - 1, start + tl.where(j > 0, opening + (j - 1) * step, 0)
             right = tl.minimum(start + opening + j * step, end)
             slots = (r, tl.where(inner, -1, n), tl.where(inner, r - n, -1))
-            span = (left, right - left, done + (left - start) // TILE)
+            span = (left, right - left, done + (left - start) // TILE, right, tl.minimum(step, end - right), r + 1)
             _write(table, r, r - n, j < parts, inner, (right,) + slots + span)
         for base in range(first + parts, tl.where(n == count - 1, rows, 0), _LANES):
             r = base + lanes
-            _write(table, r, r - count, r < rows, r < rows, (tail, -1, -1, -1, 0, -1, done + mapped))
+            _write(table, r, r - count, r < rows, r < rows, (tail, -1, -1, -1, 0, -1, done + mapped, 0, -1, 0))
+
+
+@triton.jit(do_not_specialize=range(4, 10))
+def _gather(
+    target: tl.tensor,
+    source: tl.tensor | None,
+    rows: tl.tensor,
+    wanted: tl.tensor | None,
+    row_stride: tl.int64,
+    v_heads: tl.int32,
+    target_slot: tl.int64,
+    target_head: tl.int64,
+    source_slot: tl.int64,
+    source_head: tl.int64,
+    target_key: tl.tensor,
+    target_value: tl.tensor,
+    source_key: tl.tensor,
+    source_value: tl.tensor,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """See `segments.gather`."""
+    if OVERLAP:
+        tl.extra.cuda.gdc_wait()
+        tl.extra.cuda.gdc_launch_dependents()
+    i, head, value = states.share(tl.program_id(0), v_heads, V, _BLOCK)
+    state, row = states.constant(0.0, K, _BLOCK), tl.load(rows + i * row_stride)
+    moves = True if wanted is None else tl.load(wanted + i) >= 0
+    if source is not None:
+        at = source + row * source_slot + head * source_head
+        state = states.load(at, (source_key, source_value), (row >= 0) & moves, value, state, K, V)
+    states.store(target + i * target_slot + head * target_head, (target_key, target_value), moves, value, state, K, V)
 
 
 @triton.jit
@@ -191,6 +226,7 @@ def _mix(maps: tl.tensor, scale: tl.float32, K: tl.constexpr, V: tl.constexpr, O
 
 
 _launch_cut, _launch_scan, _launch_mix = Launcher(_cut), Launcher(_scan), Launcher(_mix)
+_launch_gather = Launcher(_gather)
 
 
 def cut(table: tuple[Tensor, ...], call: Call, rule: tuple[int, ...]) -> None:
@@ -201,6 +237,31 @@ def cut(table: tuple[Tensor, ...], call: Call, rule: tuple[int, ...]) -> None:
         (call.sequences * v_heads * triton.cdiv(width, _BLOCK.value), 1, 1),
         *(*table, given, 0 if given is None else given.stride(0), call.sequences, call.q.shape[1], rows),
         *(*rule, v_heads, *a[:2], *b[:2], call.final, *b[2:], call.initial, *a[2:], key_dim, width, overlap),
+        **({"launch_pdl": True} if overlap else {}),
+    )
+
+
+def gather(target: Tensor, source: Tensor | None, rows: Tensor, wanted: Tensor | None) -> None:
+    count, v_heads, key_dim, width = target.shape
+    a, b = target.stride(), (0, 0, 0, 0) if source is None else source.stride()
+    overlap = from_hopper_on(target.device)
+    _launch_gather(
+        (count * v_heads * triton.cdiv(width, _BLOCK.value), 1, 1),
+        *(
+            target,
+            source,
+            rows,
+            wanted,
+            rows.stride(0),
+            v_heads,
+            *a[:2],
+            *b[:2],
+            *a[2:],
+            *b[2:],
+            key_dim,
+            width,
+            overlap,
+        ),
         **({"launch_pdl": True} if overlap else {}),
     )
 

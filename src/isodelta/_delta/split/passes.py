@@ -18,9 +18,13 @@ class Routines(NamedTuple):
 
     forward: Callable[[Call], None]
     backward: Callable[[Call, Grads], None]
-    rewind: Callable[[Call, Tensor], None]  # of the backward, only the initial state's gradient
+    rewind: Callable[..., None]  # of the backward, only the initial state's gradient. See `owe`
     maps: Callable[..., None] | None = None  # see `find_maps`, which can do without, and `_forward_in_waves`
     scan: Callable[..., None] = scan.run
+
+    def owe(self, call: Call, d_initial: Tensor, owing: Tensor) -> None:
+        """Rewinds at least the sequences in `owing`, a table as in `Segments`. A path with maps keeps to it."""
+        self.rewind(call, d_initial, *[owing] * (self.maps is not None))
 
     def advance(self, maps: Tensor, chains: Tensor, states: Tensor) -> None:
         if maps.numel() and len(chains):
@@ -75,19 +79,17 @@ def backward(call: Call, grads: Grads, setting: int, path: Routines) -> None:
     call = _packed(call, table.offsets)
     path.advance(maps := find_maps(call, table.map_slots, table.spans, longest, path), table.chains, table.entries)
 
-    d_entries, d_exits = torch.empty_like(table.entries), torch.zeros_like(table.entries)
-    if call.final is not None:
-        d_exits[table.chains[:, 0] + table.chains[:, 1]] = call.final.float()
+    d_entries, d_exits = torch.empty_like(table.entries), torch.empty_like(table.entries)
+    segments.gather(d_exits, call.final, table.final_slots)
     call = replace(call, initial=table.entries, final=d_exits)
-    inner = table.map_slots[:-1] >= 0
-    path.rewind(replace(call, cu_seqlens=_around(table.offsets, inner)), d_entries)
+    path.owe(call if path.maps else replace(call, cu_seqlens=_around(table)), d_entries, table.owing)
     path.retreat(maps, table.chains, d_entries)
-    torch.where(inner.view(-1, 1, 1, 1), d_entries[1:], d_exits[:-1], out=d_exits[:-1])
+    segments.gather(d_exits[:-1], d_entries[1:], table.own_slots[:-1], table.map_slots[:-1])
     del maps
 
     path.backward(call, Grads._make((*map(_flat, grads[:5]), None if grads.initial is None else d_entries)))
     if grads.initial is not None:
-        torch.index_select(d_entries, 0, table.chains[:, 0], out=grads.initial)
+        segments.gather(grads.initial, d_entries, table.chains[:, 0])
     return None
 
 
@@ -127,8 +129,9 @@ def _maps_by_forward(call: Call, slots: Tensor, maps: Tensor, path: Routines) ->
         gpu.mix(maps, undo=True)
 
 
-def _around(offsets: Tensor, inner: Tensor) -> Tensor:
+def _around(table: segments.Segments) -> Tensor:
     """Empties the segments before the first that follows an inner one, and after the last. They owe no gradient."""
+    offsets, inner = table.offsets, table.map_slots[:-1] >= 0
     first, last = torch.where(inner, offsets[1:-1], 2**31 - 1).min(), torch.where(inner, offsets[2:], 0).max()
     return offsets.clamp(first, last)
 

@@ -94,6 +94,7 @@ class Segments(NamedTuple):
     final_slots: Tensor  # [R]: n if it ends its sequence, or -1
     map_slots: Tensor  # [R]: its map, or -1
     spans: Tensor  # [R - N, 3]: each map's first token, its length or -1 if it is spare, and the tiles of earlier maps
+    owing: Tensor  # [R - N, 3]: likewise the segment that each map leads to, but with its number last
     entries: Tensor  # [R, HV, K, V]: the state that enters each, in fp32. The other fields are int32
 
 
@@ -108,7 +109,7 @@ def cut(call: Call, rule: Rule) -> Segments:
     batch, length = call.q.shape[:2]
     count, maps = call.sequences, most_maps(call, rule)
     rows = count + maps
-    shapes = (rows + 1, (count, 3), rows, rows, rows, (maps, 3))
+    shapes = (rows + 1, (count, 3), rows, rows, rows, (maps, 3), (maps, 3))
     entries = call.q.new_empty((rows, call.v.shape[2], call.k.shape[3], call.v.shape[3]), dtype=torch.float32)
     table = Segments._make((*(call.q.new_empty(shape, dtype=torch.int32) for shape in shapes), entries))
     if on_gpu(call.q):
@@ -120,6 +121,20 @@ def cut(call: Call, rule: Rule) -> Segments:
         _fill(table, offsets, rule)
         entries[table.chains[:, 0]] = 0 if call.initial is None else call.initial.float()
     return table
+
+
+def gather(target: Tensor, source: Tensor | None, rows: Tensor, wanted: Tensor | None = None) -> None:
+    """Rows of states. A negative one is zeros, and so is an absent source. Where `wanted` is negative, target stays."""
+    if on_gpu(target):
+        from isodelta._delta.split import gpu
+
+        gpu.gather(target, source, rows, wanted)
+        return
+    for i, (row, flag) in enumerate(
+        zip(rows.tolist(), (rows.abs() if wanted is None else wanted).tolist(), strict=True)
+    ):
+        if flag >= 0:
+            target[i] = 0 if source is None or row < 0 else source[row]
 
 
 def on_gpu(x: Tensor) -> bool:
@@ -135,15 +150,17 @@ def spans_of(segments: list[tuple[int, int]], spare: int = 0) -> list[tuple[int,
 def _fill(table: Segments, offsets: list[int], rule: Rule) -> None:
     records: list[tuple[int, ...]] = []
     mapped: list[tuple[int, int]] = []
-    chains = []
+    chains, owing = [], []
     for n, (start, end) in enumerate(itertools.pairwise(offsets)):
         starts = rule.starts(start, end)
         chains.append((len(records), len(starts) - 1, len(mapped)))
+        owing += [(a, b - a, len(records) + i) for i, (a, b) in enumerate(itertools.pairwise([*starts, end])) if i]
         for segment in itertools.pairwise(starts):
             records.append((segment[0], len(records), -1, len(mapped)))
             mapped.append(segment)
         records.append((starts[-1], len(records), n, -1))
     spare = len(table.spans) - len(mapped)
     bounds, *slots = zip(*records, *[(offsets[-1], -1, -1, -1)] * spare, strict=True)
-    for target, values in zip(table, ((*bounds, offsets[-1]), chains, *slots, spans_of(mapped, spare)), strict=False):
+    fields = (*bounds, offsets[-1]), chains, *slots, spans_of(mapped, spare), owing + [(0, -1, 0)] * spare
+    for target, values in zip(table, fields, strict=False):
         target.copy_(torch.tensor(values, device="cpu").view(target.shape))

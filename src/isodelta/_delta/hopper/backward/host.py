@@ -38,7 +38,7 @@ def backward(call: Call, grads: Grads) -> None:
 
 
 def rewind(call: Call, d_initial: Tensor) -> None:
-    """Only the sweep back, for the initial state's gradient."""
+    """Only the sweep back, for the initial state's gradient. With `spans`, see `Batch.heads`."""
     if call.sequences:
         call = forward.aligned(call)
         _run(call, Grads(call.q, call.k, call.v, call.g, call.beta, d_initial), both=False)  # writes none of the five
@@ -64,7 +64,7 @@ def _plan(device: int, both: bool, *description: Any) -> _Plan:
     sweeps, gradients = arguments(*description)
     program = forward.program_of(driver.Variant.of(gated_delta_sweeps, sweeps), device)
     batch, launches = sweeps.batch, []
-    sizes = (1 + both) * batch.bundles, sweeps.group, batch.tokens, batch.sequences
+    sizes = (1 + both) * batch.bundles, 1 if batch.heads else sweeps.group, batch.tokens, batch.sequences
     chosen = shapes.candidates(program.resident_clusters, *sizes, batch.offsets is not None, False, _PACE)
     for i, shape in enumerate(chosen):
         bundles, teams = batch.bundles // shape.team_size, max(shape.teams, 2)
@@ -110,6 +110,8 @@ def arguments(results: tuple[Any, ...], forms: tuple[Any, ...], *options: Any) -
         """A tensor without tokens has no address, and its map needs one."""
         return [tile_map(x if v.shape[1] else x._replace(pointer=written), rows) for x in tensors]
 
+    if base.batch.parts:
+        base = base._replace(batch=base.batch._replace(tokens=v.shape[1] * v.shape[2], bundles=1, heads=v.shape[2]))
     last = base.group, base.scale, base.NORMALIZE
     sweeps = *maps(64, k, q, v, d_out, d_v, d_q, d_k, u), base.gates, base.batch, states, d_states, kept, base.turn, 0
     pointers = Results(*(x.pointer for x in named[:5]))

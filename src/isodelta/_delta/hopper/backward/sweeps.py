@@ -18,10 +18,10 @@ from isodelta._delta.hopper.schedule import (
     Batch,
     Stretch,
     Tile,
+    extent,
     find_stretch,
     measure_line,
     next_piece,
-    offset,
 )
 from isodelta._delta.hopper.states import States, load_state, store_state
 
@@ -67,8 +67,7 @@ def _map(name: gl.constexpr) -> gl.tensor:
 def _next_piece(stretch: Stretch, back: gl.tensor, cursor: gl.tuple) -> gl.tuple:
     """As `next_piece`, with the sequence's first and last token and the number of the tile where the piece begins."""
     piece, cursor = next_piece(stretch, cursor)
-    first = offset(stretch.batch, stretch.sound, piece.sequence)
-    last = offset(stretch.batch, stretch.sound, piece.sequence + 1)
+    first, last = extent(stretch.batch, stretch.sound, piece.sequence)
     done = (piece.start - first) >> 6
     return piece, cursor, first, last, gl.where(back, ((last - first - 1) >> 6) - done, done)
 

@@ -46,7 +46,7 @@ def _plan_scan(
     device: int, matrices: int, chains: int, v_heads: int, width: int, back: bool, strides: Any
 ) -> driver.Launch:
     values, columns = scan_arguments(matrices, chains, width, back, strides), width // scan.COLUMNS.value
-    program = _program(driver.Variant.of(scan.gated_delta_scan, values), device, scan.SHARED.value)
+    program = program_of(driver.Variant.of(scan.gated_delta_scan, values), device, scan.SHARED.value)
     at_once = min(chains, max(1, _processors(device) // (columns * v_heads)))
     return driver.Launch(program, [((columns, v_heads, at_once), values)])
 
@@ -62,7 +62,7 @@ def _processors(device: int) -> int:
 
 
 @functools.cache
-def _program(variant: driver.Variant, device: int, shared: int) -> driver.Program:
+def program_of(variant: driver.Variant, device: int, shared: int) -> driver.Program:
     return driver.Program(variant, device, {1: shared})
 
 
@@ -74,7 +74,7 @@ def _plan(device: int, count: int, beside: int, *description: Any) -> list[drive
     values = arguments(count, *description, free=free, follows=beside > 0)
     grids = count * values[0][1].v_heads, records.RESIDENT.value * processors, processors
     parts = zip(variants(*values), (reach.SHARED, records.SHARED, compose.SHARED), grids, values, strict=True)
-    return [driver.Launch(_program(x, device, shared.value), [((grid, 1, 1), own)]) for x, shared, grid, own in parts]
+    return [driver.Launch(program_of(x, device, shared.value), [((grid, 1, 1), own)]) for x, shared, grid, own in parts]
 
 
 def variants(reaching: Any, solving: Any, composing: Any) -> tuple[driver.Variant, ...]:
@@ -94,7 +94,7 @@ def arguments(
     spans = reach.Spans._make((*tables, count, base.batch.bundles))
     bundle = max(n for n in range(1, 5) if base.group % n == 0)
     return (
-        (base.gates, spans),
+        (base.gates, spans, Constant(False)),
         (base.k_map, scratch, job_list, base.gates, spans, base.group, bundle, free, base.NORMALIZE),
         (base.k_map, base.v_map, scratch, job_list, result, spans, base.group, free, int(follows)),
     )

@@ -1,7 +1,8 @@
 """How far back into a segment its map reaches, for each head.
 
 A tile enters the map times the decay of all later ones. Once that underflows fp32, the tile and all before it add
-exactly zero, and so does the state that enters the segment. They need not be visited.
+exactly zero, and so does the state that enters the segment. They need not be visited. The state's gradient likewise
+owes nothing to a tile once the decay of all earlier ones underflows.
 """
 
 from typing import Any, NamedTuple
@@ -71,8 +72,8 @@ def _halvings(g: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def gated_delta_reach(gates: Gates, spans: Spans) -> None:
-    """A block takes one head of one segment, from its end. Each of its 16 warps sums a few neighbouring tiles."""
+def gated_delta_reach(gates: Gates, spans: Spans, BACK: gl.constexpr) -> None:
+    """A block takes one head of one segment, from its end or, going BACK, its start. Each warp sums a few tiles."""
     warp, lane = ptx.warp(), ptx.lane()
     ptx.declare_shared()
     ptx.do("bar.sync 1, 512;")
@@ -85,8 +86,8 @@ def gated_delta_reach(gates: Gates, spans: Spans) -> None:
         last, own = left - 1 - _EACH * warp, gl.to_tensor(0)
         loaded: gl.tuple = ()
         for i in gl.static_range(_EACH):
-            rows = gl.where(last >= i, length - 64 * (last - i), 0)
-            tile = Tile(0, head, start + 64 * (last - i), rows, False)
+            token = 64 * (tiles - 1 - (last - i) if BACK else last - i)
+            tile = Tile(0, head, start + token, gl.where(last >= i, length - token, 0), False)
             loaded += ((copies.load_gates(gates, tile, lane), copies.load_gates(gates, tile, 32 + lane)),)
         totals: gl.tuple = ()
         for i in gl.static_range(_EACH):
