@@ -28,9 +28,10 @@ class Form(NamedTuple):
 _Arguments = collections.namedtuple("_Arguments", gated_delta_forward.arg_names[:-1])  # type: ignore[misc]
 
 
-def forward(call: Call) -> None:
+def forward(call: Call, share: float = 1.0) -> None:
+    """If no sequence has more than this `share` of the tokens, fewer shapes need a launch."""
     tensors = tensors_of(call)
-    plan = _plan(call.q.get_device(), *describe(call, tensors))
+    plan = _plan(call.q.get_device(), share, *describe(call, tensors))
     addresses = [0 if x is None else x.data_ptr() for x in tensors]
     if plan is None or any(address % 16 for address in addresses[: 4 + call.per_channel]):
         return _forward_otherwise(call)
@@ -83,19 +84,20 @@ def program_of(variant: driver.Variant, device: int, per_channel: bool = False) 
 
 
 @functools.lru_cache(256)
-def _plan(device: int, *description: Any) -> tuple[driver.Launch, int] | None:
+def _plan(device: int, share: float, *description: Any) -> tuple[driver.Launch, int] | None:
     """The launch and its scratch in 16-bit elements, if the call can run as it is. A model's layers share one."""
     base = arguments(*description)
     if base.batch.sequences == 0 or not all(len(x) < 4 or _mappable(x) for _, _, x in description[0][:5]):
         return None
-    return plan_for(base, device)
+    return plan_for(base, device, share)
 
 
-def plan_for(base: Any, device: int) -> tuple[driver.Launch, int]:
+def plan_for(base: Any, device: int, share: float = 1.0) -> tuple[driver.Launch, int]:
     program = program_of(driver.Variant.of(gated_delta_forward, base), device, base.gates.channel_stride is not None)
     batch, launches = base.batch, []
     sizes = batch.bundles, base.group, batch.tokens, batch.sequences
-    chosen = shapes.candidates(program.resident_clusters, *sizes, batch.offsets is not None, batch.spans is not None)
+    forms = batch.offsets is not None, batch.spans is not None
+    chosen = shapes.candidates(program.resident_clusters, *sizes, *forms, shapes.PACE, share)
     for i, shape in enumerate(chosen):
         bundled = batch._replace(bundles=batch.bundles // shape.team_size)
         grid = shape.blocks, shape.team_size, shape.teams

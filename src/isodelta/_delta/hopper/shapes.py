@@ -33,6 +33,7 @@ def candidates(
     packed: bool,
     or_fewer: bool = False,
     pace: dict[int, tuple[float, float]] = PACE,
+    share: float = 1.0,
 ) -> list[Shape]:
     """The shapes to launch, the one for equal lengths first. `clusters` says how many of each size run at once.
 
@@ -53,5 +54,5 @@ def candidates(
             shapes[-1] = shapes[-1]._replace(low=high)
         shapes.append(Shape(blocks, size, teams, -math.inf, high))
         work_of_larger = work
-    possible = [shape for shape in reversed(shapes) if shape.low < most]
+    possible = [shape for shape in reversed(shapes) if shape.low < min(most, share)]
     return [*possible[:-1], possible[-1]._replace(high=math.inf)]

@@ -16,7 +16,7 @@ from isodelta._delta.split import scan, segments
 class Routines(NamedTuple):
     """What a path does for this package."""
 
-    forward: Callable[[Call], None]
+    forward: Callable[..., None]
     backward: Callable[[Call, Grads], None]
     rewind: Callable[..., None]  # of the backward, only the initial state's gradient. See `owe`
     maps: Callable[..., None] | None = None  # see `find_maps`, which can do without, and `_forward_in_waves`
@@ -67,7 +67,7 @@ def _forward_in_waves(call: Call, rule: segments.Rule, path: Routines) -> None:
     path.maps(call, table.spans, longest, maps, first)
     path.scan(maps, table.chains, entries, False, starts)
     call = replace(call, initial=entries, initial_slots=table.own_slots, spans=table.later_spans)
-    path.forward(replace(call, final_slots=None if call.final is None else table.final_slots))
+    path.forward(replace(call, final_slots=None if call.final is None else table.final_slots), 1 / rule.pieces)
 
 
 def backward(call: Call, grads: Grads, setting: int, path: Routines) -> None:
