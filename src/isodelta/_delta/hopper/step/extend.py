@@ -79,11 +79,13 @@ def _plan(device: int, *description: Any) -> _Plan:
     if mean == TILE and step.long.above != _NEVER:  # mostly long sequences, for which the forward should start soon
         first, distance = 0, sequences
     even = tokens // sequences if packed and sequences > 1 and step.long.above != _NEVER else 0
-    scouts = step.gates.channel_stride is not None and sequences > first and mean == 1 and not drafting
+    per_channel = step.gates.channel_stride is not None
+    scouts = per_channel and sequences > first and mean == 1 and not drafting
     scouts &= step.long.above == _NEVER
     scouted = max(sequences - 32, first - 1, 1) if scouts else _NEVER
-    waiting, rehearsing = (min(first * heads, most) for most in (resident, multiprocessors))
-    ahead = Lookahead(first, distance, multiprocessors // 2, waiting, _TURN, last_few, scouted, rehearsing, even, mean)
+    together = min(min(first, sequences) * heads, resident)
+    prompt, rehearsing = multiprocessors // (1 if per_channel else 2), min(together, multiprocessors)
+    ahead = Lookahead(first, distance, together, prompt, _TURN, last_few, scouted, rehearsing, even, mean)
     step = step._replace(ahead=ahead)
     depth = -(-(sequences + scouts) // _GRID_HEIGHT)
     grid = heads, -(-(sequences + scouts) // depth), depth

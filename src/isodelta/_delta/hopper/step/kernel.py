@@ -119,7 +119,7 @@ def find_job(
         else:
             slot = requests.peek_slot(asked, sequence, batch.sequences)
             home = stored.home(storage, slot, gl.program_id(0))
-            if _rank() < ahead.prompt:
+            if (_rank() >= ahead.together - ahead.prompt) & (_rank() < ahead.together):
                 prefetch_state(storage, slot, home)
             guess = requests.rehearse(
                 shared(AT), slot, home, ahead.tokens, _rank() < ahead.rehearsing, asked, storage, long
@@ -128,7 +128,7 @@ def find_job(
             requests.admit(
                 shared(AT), sequence, guess, tokens.out, batch, asked, storage, long, None if GDN else scout.taken
             )
-        if (_rank() > ahead.prompt) & (_rank() < ahead.waiting):
+        if (_rank() > ahead.prompt) & (_rank() < ahead.together):
             if requests.recall(shared(AT)).stop > 0:
                 await_turn(_rank() - ahead.prompt, ahead)
         if not GDN:

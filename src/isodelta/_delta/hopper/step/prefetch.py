@@ -17,8 +17,10 @@ from isodelta._delta.hopper.step.stored import CHUNK, ROUNDED, Home, Storage
 class Lookahead(NamedTuple):
     first: Any  # so many sequences start at once, and prefetch their own rows while the previous kernel ends
     distance: Any  # the others' rows are prefetched by the block that is so many sequences ahead
-    prompt: Any  # so many blocks prefetch their state then too, and do not wait their turn
-    waiting: Any  # the others up to this many do. Later ones start when another block ends
+    together: Any  # so many blocks start then. Later ones start when another block ends
+    prompt: (
+        Any  # so many of the first do not wait their turn. As many of the last find memory idle, and prefetch states
+    )
     turn: Any  # cycles, a little less than memory takes to serve a block
     sorted: Any  # from this sequence on, those that may fold go first
     scouted: Any  # from this sequence on, one that folds may be taken over: see `kda.scout`

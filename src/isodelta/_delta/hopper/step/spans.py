@@ -5,8 +5,8 @@ learns where from a table, which has a row for each long sequence in the batch's
 a batch's decodes do not weigh on its schedule.
 
 A first tile that begins with rows of the slot cannot be read from the call's tensors. The step kernel gathers it and
-leaves an image of its shared memory. Where there is no room for that, and for KDA, it computes that tile itself. Of a key
-head's value heads, only the first has K in its image, and only the last has Q.
+leaves an image of its shared memory. Where there is no room for that, and for KDA, it computes that tile itself. Of a
+key head's value heads, only the first has K in its image, and only the last has Q.
 """
 
 from typing import Any, NamedTuple
