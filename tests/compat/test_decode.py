@@ -259,6 +259,27 @@ def test_flashinfer_states_without_a_pool_in_both_layouts(model):
     assert_all_same(flashinfer.gated_delta_rule_decode_pretranspose(*x[:3], v_first, *gates, 0.3), (o, k_first.mT))
 
 
+@pytest.mark.parametrize(
+    ("key_dim", "value_dim", "dtype", "length"),
+    [
+        (128, 128, torch.float32, 1),
+        (128, 128, torch.bfloat16, 1),
+        (128, 128, torch.bfloat16, 3),
+        (96, 192, torch.float32, 3),
+        (256, 9, torch.float16, 1),
+        (16, 512, torch.float32, 1),
+    ],
+    ids=str,
+)
+def test_k_first_states_have_the_same_bits_at_other_head_sizes(device, key_dim, value_dim, dtype, length):
+    """On a GPU the batch is large enough for the states to be prefetched."""
+    model = Model(device, torch.bfloat16, key_dim, value_dim)
+    batch = 520 if device.type == "cuda" else 2
+    x, v_first = model.logits(length, batch), model.states(batch, dtype=dtype)
+    k_first = v_first.mT.contiguous().mT
+    assert_all_same((update(model, x, k_first, None), k_first), (update(model, x, v_first, None), v_first))
+
+
 def test_gate_options(model):
     x, start = model.logits(4), model.states(1)
     gates = isodelta.Gates(model.A_log, model.dt_bias, lower_bound=-5.0)

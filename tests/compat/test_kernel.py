@@ -44,7 +44,7 @@ def per_channel(model, x, slots):
 
 
 @pytest.mark.parametrize("target", ["sm_80", "sm_90", "sm_100", "gfx942"])
-@pytest.mark.parametrize(("call", "key_dim"), [(tree, 128), (chain, 128), (per_channel, 200)])
+@pytest.mark.parametrize(("call", "key_dim"), [(tree, 128), (chain, 128), (per_channel, 128), (per_channel, 200)])
 def test_compiles_with_the_state_spread_over_the_threads(target, call, key_dim, monkeypatch):
     from offline import compiling_for
 

@@ -15,21 +15,29 @@ from isodelta._delta.pool.recurrent.steps import Steps
 EPSILON = tl.constexpr(call.EPSILON)
 WARP_FLOATS = 1024  # of the state
 SCAN = tl.constexpr(32)  # tokens checked or filled at a time
-FEW = tl.constexpr(2048)  # programs, up to which latency and not bandwidth sets the time
+# Elements of all states together: up to the first, latency sets the time, and from the second on, bandwidth.
+FEW, MANY = tl.constexpr(2**21), tl.constexpr(2**23)
 NAN = tl.constexpr(0x7FC00000)
 
 
 @triton.jit
-def _row_sums(x: tl.tensor, BITS: tl.constexpr, HELD_BITS: tl.constexpr) -> tl.tensor:
-    """[R, 2^BITS] to [R, 1, ..., 1], adding neighbouring channels pairwise.
+def _row_sums(x: tl.tensor, BITS: tl.constexpr, HELD_BITS: tl.constexpr, LEVELS: tl.constexpr) -> tl.tensor:
+    """[R, 2^BITS] to [R, 1, ..., 1], adding neighbouring channels pairwise. Fewer LEVELS than BITS leave axes of two.
 
     `tl.sum` would take its order from the tensors' alignment. And a pairwise sum that drops axes loses the layout,
     which the compiler would then force on the state, with a whole row in every thread.
     """
     cube = tl.reshape(x, (x.shape[0],) + (2,) * BITS)
-    for level in tl.static_range(BITS):
+    for level in tl.static_range(LEVELS):
         cube = tl.sum(cube, BITS - (level + BITS - HELD_BITS) % BITS, keep_dims=True)
     return cube
+
+
+@triton.jit
+def _gathered_sums(x: tl.tensor, BITS: tl.constexpr, HELD_BITS: tl.constexpr) -> tl.tensor:
+    """The same sums as [R, 1]. One thread collects all that the others hold of a row, which spares barriers."""
+    parts = tl.reshape(_row_sums(x, BITS, HELD_BITS, HELD_BITS), (x.shape[0], 1 << BITS - HELD_BITS))
+    return tiles.tree(tiles.columns(parts))[:, None]
 
 
 @triton.jit
@@ -40,7 +48,7 @@ def _spread(sums: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _normalized(x: tl.tensor, BITS: tl.constexpr, HELD_BITS: tl.constexpr) -> tl.tensor:
-    return x * _spread(tl.rsqrt(_row_sums(x * x, BITS, HELD_BITS) + EPSILON), BITS)
+    return x * _spread(tl.rsqrt(_row_sums(x * x, BITS, HELD_BITS, BITS) + EPSILON), BITS)
 
 
 @triton.jit
@@ -107,14 +115,19 @@ def _tile(states: tl.tensor, head: tl.tensor, rows: tl.tensor, columns: tl.tenso
 
 @triton.jit
 def _prefetch(
-    states: tl.tensor, head: tl.tensor, top: tl.tensor, V: tl.constexpr, K: tl.constexpr, BV: tl.constexpr,
+    states: tl.tensor, head: tl.tensor, block: tl.tensor, V: tl.constexpr, K: tl.constexpr, BV: tl.constexpr,
     BK: tl.constexpr, STRIDES: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One element of each cache line of a tile."""
+    """One element of each cache line of a program's share of the state. With K first that is some whole rows of V."""
     LINE: tl.constexpr = 1024 // states.dtype.element_ty.primitive_bitwidth
-    DOWN: tl.constexpr = min(LINE, BV) if STRIDES[2] == 1 else 1
-    ACROSS: tl.constexpr = min(LINE, BK) if STRIDES[1] == 1 else 1
-    rows, columns = top + DOWN * tl.arange(0, BV // DOWN)[:, None], ACROSS * tl.arange(0, BK // ACROSS)[None, :]
+    if STRIDES[2] == 1:
+        PARTS: tl.constexpr = triton.next_power_of_2(V) // BV
+        SHARE: tl.constexpr = max(BK // PARTS, 1)
+        rows, columns = LINE * tl.arange(0, max(PARTS * BV // LINE, 1)), block * SHARE + tl.arange(0, SHARE)
+    else:
+        ACROSS: tl.constexpr = min(LINE, BK) if STRIDES[1] == 1 else 1
+        rows, columns = block * BV + tl.arange(0, BV), ACROSS * tl.arange(0, BK // ACROSS)
+    rows, columns = rows[:, None], columns[None, :]
     tiles.prefetch_lines(_tile(states, head, rows, columns, STRIDES), (rows < V) & (columns < K))
 
 
@@ -128,9 +141,9 @@ def _token(inputs: tl.tuple, t: tl.tensor, wanted: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _keep(pointers: tl.tensor, state: tl.tensor, mask: tl.tensor) -> None:
-    """Streams past the cache: a whole model runs before this state is read again."""
-    tl.store(pointers, state, mask, cache_modifier=".cs")
+def _keep(pointers: tl.tensor, state: tl.tensor, mask: tl.tensor, STRIDES: tl.constexpr) -> None:
+    """Streams past the cache, as a whole model runs before the next read. Pieces of rows wait there for the rest."""
+    tl.store(pointers, state, mask, cache_modifier="" if STRIDES[2] == 1 else ".cs")
 
 
 # fmt: off
@@ -169,6 +182,8 @@ def _recur(
     """A suffix names the axis of a stride. The last sequence of a packed call also fills the rows that are left."""
     BK: tl.constexpr = 1 << BITS
     BLOCKS: tl.constexpr = (V + BV - 1) // BV
+    # Without a load to fix the state's layout, gathering would put all of it in every thread.
+    GATHERS: tl.constexpr = initial is not None and HELD_BITS > 0 and BITS - HELD_BITS <= 4
     program = tl.program_id(0)
     n, head = (program // (BLOCKS * HV)).to(tl.int64), (program // BLOCKS % HV).to(tl.int64)
     rows, columns = program % BLOCKS * BV + tl.arange(0, BV)[:, None], tl.arange(0, BK)[None, :]
@@ -184,12 +199,12 @@ def _recur(
     beta += row * beta_b + head * beta_h
     out += row * out_b + head * out_h + rows
     if OVERLAP:  # the launch overlaps the end of the kernel before it, whose results may not be read until here
-        if initial is not None and accepted is None and tl.num_programs(0) <= FEW:
+        if initial is not None and accepted is None and tl.num_programs(0) <= FEW // (BV * BK):
             guess = n  # the slot may yet change, but a wrong prefetch does no harm
             if initial_slots is not None:
                 guess = tl.load(initial_slots + n * initial_slots_n, volatile=True).to(tl.int64)
             if (guess >= 0) & (guess < initial_count):
-                _prefetch(initial + guess * initial_n, head, program % BLOCKS * BV, V, K, BV, BK, INITIAL)
+                _prefetch(initial + guess * initial_n, head, program % BLOCKS, V, K, BV, BK, INITIAL)
         tl.extra.cuda.gdc_wait()
         tl.extra.cuda.gdc_launch_dependents()
 
@@ -219,7 +234,12 @@ def _recur(
         fault |= source >= initial_count
         entry = _tile(initial + source * initial_n, head, rows, columns, INITIAL)
         inside = (source >= 0) & (source < initial_count)
-        loaded = tl.load(entry, in_v & in_k & inside, 0.0, eviction_policy="evict_first")
+        if INITIAL[2] == 1:  # a program takes a piece of each row, and DRAM is faster when asked for whole ones
+            if inside & (tl.num_programs(0) >= MANY // (BV * BK)):
+                _prefetch(initial + source * initial_n, head, program % BLOCKS, V, K, BV, BK, INITIAL)
+            loaded = tl.load(entry, in_v & in_k & inside, 0.0)
+        else:
+            loaded = tl.load(entry, in_v & in_k & inside, 0.0, eviction_policy="evict_first")
     else:
         loaded = tl.zeros((BV, BK), tl.float32)
 
@@ -288,9 +308,15 @@ def _recur(
                     query, key = _normalized(query, BITS, HELD_BITS), _normalized(key, BITS, HELD_BITS)
                 query, key = _repeat(query, BV), _repeat(key, BV)
                 state *= _repeat(decay, BV) if PER_CHANNEL else decay
-                state = tl.fma(strength * (value - _spread(_row_sums(state * key, BITS, HELD_BITS), BITS)), key, state)
-                if ONE_TOKEN or HELD_BITS > 0:
-                    read = tl.reshape(_row_sums(state * query, BITS, HELD_BITS), (BV, 1))
+                if GATHERS:
+                    held = _gathered_sums(state * key, BITS, HELD_BITS)
+                else:
+                    held = _spread(_row_sums(state * key, BITS, HELD_BITS, BITS), BITS)
+                state = tl.fma(strength * (value - held), key, state)
+                if GATHERS:
+                    read = _gathered_sums(state * query, BITS, HELD_BITS)
+                elif ONE_TOKEN or HELD_BITS > 0:
+                    read = tl.reshape(_row_sums(state * query, BITS, HELD_BITS, BITS), (BV, 1))
                 else:  # the same sum, in a form that makes a faster loop
                     read = tiles.add_neighbours(state * query)
                 tl.store(out + (start + t) * out_t, scale * read, in_v)
@@ -299,14 +325,15 @@ def _recur(
                     if SLOT_PER_TOKEN:
                         place = n * snapshot_slots_n + t * snapshot_slots_t
                         slot = _slot(snapshot_slots, place, row * tokens + start + t, FIRST_SLOT)
-                        _keep(snapshots + slot * snapshots_n, state, in_v & in_k & (slot >= 0))
+                        _keep(snapshots + slot * snapshots_n, state, in_v & in_k & (slot >= 0), SNAPSHOTS)
                     else:
                         slot = kept * snapshots_n + t * snapshots_t
-                        _keep(snapshots + slot, state, in_v & in_k & (kept >= 0))
+                        _keep(snapshots + slot, state, in_v & in_k & (kept >= 0), SNAPSHOTS)
                 if copy == 1:  # rare, so not worth the registers for loading ahead
                     coming = _token(inputs, start + t + 1, t + 1 < length)
             if final is not None:
-                _keep(_tile(final + target * final_n, head, rows, columns, FINAL), state, in_v & in_k & (target >= 0))
+                pointers = _tile(final + target * final_n, head, rows, columns, FINAL)
+                _keep(pointers, state, in_v & in_k & (target >= 0), FINAL)
 
 
 _launch = Launcher(_recur)
@@ -316,8 +343,8 @@ _launch = Launcher(_recur)
 def _tiling(key_dim: int, value_dim: int, k_first: bool, itemsize: int) -> tuple[int, int, int, int, int]:
     """BITS, BV, COPIES, HELD_BITS and the number of warps. None of them affects rounding."""
     bits = (key_dim - 1).bit_length()
-    warps = 4 if k_first else 1  # where V is the contiguous axis, more rows make whole cache lines
-    rows = min(warps * WARP_FLOATS >> bits, triton.next_power_of_2(value_dim))
+    warps, floats = (4, 8 * WARP_FLOATS) if k_first else (1, WARP_FLOATS)  # DRAM needs long runs of the contiguous axis
+    rows = min(floats >> bits, triton.next_power_of_2(value_dim))
     if not k_first:
         return bits, rows, min(rows, 4 // itemsize), 0, warps
     along_k = max(32 * warps // max(rows * itemsize // 16, 1), 1)  # threads
@@ -341,6 +368,8 @@ def forward(steps: Steps) -> None:
         options["launch_pdl"] = True
         if one_token and layout == (False, 2) and bits == 7:  # a few registers less let an SM hold more programs
             options["maxnreg"] = 64 if steps.cu_seqlens is None else 80
+        elif one_token and layout == (True, 2) and bits == 7 and steps.cu_seqlens is None:
+            options["maxnreg"] = 128
     by_step = snapshots is not None and snapshots.ndim == 5
     programs = sequences * v_heads * -(-value_dim // rows)
     _launch(
