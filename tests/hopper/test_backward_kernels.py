@@ -26,7 +26,7 @@ RAW, HALF = call_with(normalize=False, fused=True), call_with(torch.float16, nor
 
 @pytest.mark.parametrize(
     ("call", "blocks"),
-    [*((CALLS["packed"], n) for n in (*shapes.PACE, None)), (RAW, 1), (RAW, None), (HALF, 1), (HALF, None)],
+    [*((CALLS["packed"], n) for n in (*host.PACE, None)), (RAW, 1), (RAW, None), (HALF, 1), (HALF, None)],
     ids=lambda x: f"{x.q.dtype}-{x.normalize}" if isinstance(x, Call) else str(x),
 )
 def test_products_overlap_and_loops_hardly_spill(call, blocks, monkeypatch, capsys, tmp_path):
@@ -92,13 +92,13 @@ def test_every_shape_and_cut_gives_the_same_bits(tuned, monkeypatch):
     """Few teams cut the streams at other tiles, and 150 are more than run at once."""
     arguments = ragged(tuned, [700, 37, 0, 1, 64, 300, 1290, 0, 0, 129], 8, 16)
     expected = gradients(*arguments)
-    for blocks, team_size, teams in itertools.product(shapes.PACE, (1, 2), (1, 3, 7, 15, 150)):
+    for blocks, team_size, teams in itertools.product(host.PACE, (1, 2), (1, 3, 7, 15, 150)):
         force(monkeypatch, blocks, team_size, teams)
         assert_same_results(gradients(*arguments), expected)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("blocks", shapes.PACE)
+@pytest.mark.parametrize("blocks", host.PACE)
 def test_every_shape_finishes_alike_beside_other_work(tuned, blocks, monkeypatch):
     arguments = ragged(tuned, [3000, *torch.randint(0, 400, (60,)).tolist()], 4, 12)
     expected = gradients(*arguments)

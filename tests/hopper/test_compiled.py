@@ -10,7 +10,7 @@ import torch
 triton = pytest.importorskip("triton")
 
 from isodelta._delta.call import Call, GateForm  # noqa: E402
-from isodelta._delta.hopper import buffers, driver, forward, releases, shapes  # noqa: E402
+from isodelta._delta.hopper import buffers, driver, forward, releases  # noqa: E402
 
 SPILLS_MORE = triton.__version__.startswith("3.9")  # it assembles with a newer ptxas
 
@@ -34,11 +34,13 @@ CALLS = {
     "kda": call_with(per_channel=True, cu_seqlens=INDICES, initial=STATE, final=STATE),
     "kda_dense_fp16": call_with(torch.float16, fused=True, per_channel=True),
 }
-CASES = [
-    (name, blocks)
-    for name, call in CALLS.items()
-    for blocks in ([buffers.KDA.value] if call.per_channel else shapes.PACE)
-]
+
+
+def arguments_of(call):
+    return forward.arguments(*forward.describe(call, forward.tensors_of(call)))
+
+
+CASES = [(name, blocks) for name, call in CALLS.items() for blocks in forward.kinds_for(arguments_of(call))]
 
 
 def tile_loops(sass):
@@ -56,7 +58,7 @@ def test_products_overlap_and_no_loop_spills(name, blocks, monkeypatch, capsys, 
     monkeypatch.setattr(triton.knobs.nvidia, "dump_ptxas_log", True)
     monkeypatch.setattr(triton.knobs.compilation, "always_compile", True)
     call = CALLS[name]
-    arguments = forward.arguments(*forward.describe(call, forward.tensors_of(call)))
+    arguments = arguments_of(call)
     kernel = driver.Variant.of(forward.gated_delta_forward, arguments).compile(abs(blocks))
 
     log = capsys.readouterr().out
@@ -65,7 +67,9 @@ def test_products_overlap_and_no_loop_spills(name, blocks, monkeypatch, capsys, 
     (tmp_path / "kernel.cubin").write_bytes(kernel.asm["cubin"])
     sass = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-sass", tmp_path / "kernel.cubin"], text=True)
     loops = tile_loops(sass)
-    assert sorted(loop["HGMMA"] for loop in loops) == [0 if call.per_channel else 16, 32]  # prepare and the chain
+    if blocks == 6:  # the single steps before and after the loop over pairs of tiles
+        loops = [loop for loop in loops if loop["HGMMA"] in (16, 50)]
+    assert sorted(loop["HGMMA"] for loop in loops) == [0 if call.per_channel else 16, 50 if blocks == 6 else 32]
     # Tuned on 3.6, where only KDA's long prepare may spill at all.
     assert all(loop["LDL"] + loop["STL"] <= loop.total() // (50 if SPILLS_MORE else 1000) for loop in loops)
     assert all(loop["R2UR"] < 8 for loop in loops), "ptxas no longer sees that each warp's lanes agree"

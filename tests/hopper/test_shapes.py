@@ -1,4 +1,4 @@
-"""The three shapes of cluster: exactly one runs, and which one makes no difference."""
+"""The shapes of cluster: exactly one runs, and which one makes no difference."""
 
 import itertools
 import math
@@ -8,18 +8,21 @@ import pytest
 import torch
 from compare import assert_same_bits
 from delta.cases import Kind, assert_accurate, assert_same_results, offsets_of, run
+from delta.test_slots import call_on_pool
 
 pytest.importorskip("triton")
 
 from isodelta._delta.hopper import forward, shapes
 
-H100 = {1: 132, 2: 66, 4: 30}
+H100 = {1: 132, 2: 66, 4: 30, 6: 17}
 
 
 def test_the_candidates_divide_all_shares_between_them():
     generator = random.Random(0)
     for _ in range(2000):
-        clusters = generator.choice([H100, {1: 114, 2: 57, 4: 27}, {1: 16, 2: 8, 4: 4}, {1: 3, 2: 1, 4: 0}])
+        clusters = generator.choice(
+            [H100, {1: 114, 2: 57, 4: 27, 6: 14}, {1: 16, 2: 8, 4: 4, 6: 2}, {1: 3, 2: 1, 4: 0}]
+        )
         heads, group = generator.randint(1, 40), generator.choice([1, 2, 3, 4, 7, 64, 200])
         tokens, sequences = int(2 ** generator.uniform(0, 20)), int(2 ** generator.uniform(0, 10))
         packed = generator.random() < 0.8
@@ -31,10 +34,15 @@ def test_the_candidates_divide_all_shares_between_them():
 
 
 @pytest.mark.parametrize(
-    ("v_heads", "sequences", "blocks"), [(8, 1, 4), (32, 1, 4), (64, 1, 2), (32, 4, 1), (32, 999, 1)]
+    ("v_heads", "sequences", "blocks"), [(8, 1, 6), (16, 1, 6), (32, 1, 4), (64, 1, 2), (32, 4, 1), (32, 999, 1)]
 )
 def test_more_streams_get_smaller_clusters(v_heads, sequences, blocks):
     assert shapes.candidates(H100, v_heads, 2, 8192, sequences, packed=False)[0].blocks == blocks
+
+
+@pytest.mark.parametrize(("tokens", "launched"), [(8192, [2, 4]), (2**20, [2, 4, 6])])
+def test_a_small_possible_gain_is_not_worth_a_launch(tokens, launched):
+    assert [shape.blocks for shape in shapes.candidates(H100, 8, 4, tokens, 8, packed=True)] == launched
 
 
 @pytest.fixture(params=[torch.bfloat16, torch.float16])
@@ -76,6 +84,19 @@ def test_every_shape_finishes_alike_beside_other_work(tuned, blocks, monkeypatch
         with torch.cuda.stream(other):
             noise[: 128 * (i % 32)] @ noise
         assert_same_results(run(x, offsets, states), expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("blocks", shapes.PACE)
+def test_every_shape_updates_a_pool_in_place(tuned, blocks, monkeypatch):
+    """With so few tiles, one chain of a cluster could write a state before another has read it."""
+    offsets = offsets_of(torch.randint(0, 200, (200,)).tolist())
+    x, states = tuned.tokens(offsets[-1], 2, 4), tuned.states(200, 4)
+    expected = run(x, offsets, states)
+    force(monkeypatch, blocks, 2, 7)
+    for _ in range(20):
+        pool = states.clone()
+        assert_same_results((call_on_pool(tuned, x, offsets, pool, [*range(200)]), pool), expected)
 
 
 @pytest.mark.gpu

@@ -19,7 +19,7 @@ RECEIVED = gl.constexpr(2)  # an fp16 record has come from another block
 READY = gl.constexpr(3)  # all that the chain reads is in this block
 WRITTEN = gl.constexpr(4)  # O has taken V's place
 STORED = gl.constexpr(5)  # and has left it
-RELEASED = gl.constexpr(6)  # both chains are through with the tile
+RELEASED = gl.constexpr(6)  # all chains are through with the tile
 
 # Rings of buffers, and single ones, in the order in which they lie.
 KEYS, QUERIES, VALUES, RECORDS, GATES, _VECTORS, _BARRIERS, _END = map(gl.constexpr, range(8))
@@ -37,10 +37,30 @@ def cluster_size(blocks: int) -> int:
 
 
 @gluon.constexpr_function
+def chaining(blocks: int) -> int:
+    """How many of the cluster's first blocks chain."""
+    return 1 if blocks == KDA.value else blocks if blocks <= 2 else blocks - 2
+
+
+@gluon.jit
+def first_half(BLOCKS: gl.constexpr) -> gl.tensor:
+    """Of V, in a block that chains."""
+    return gl.program_id(0) & 1 if BLOCKS == 6 else gl.program_id(0)
+
+
+@gluon.jit
+def emits(t: gl.tensor, BLOCKS: gl.constexpr) -> gl.tensor:
+    """Whether this block's chain writes the tile's output."""
+    return t & 1 == gl.program_id(0) >> 1 if BLOCKS == 6 else True
+
+
+@gluon.constexpr_function
 def depth(ring: int, blocks: int) -> int:
     """K and Q stay from their load, through prepare, to the chain's end, unless prepare has blocks of its own."""
     if blocks == KDA.value:
         return (3, 3, 2, 3, 3, 3, 7)[ring]
+    if blocks == 6:  # each block needs Q and the gates for every other tile only
+        return (5, 3, 4, 5, 3, 2, 7)[ring]
     keys, others = {1: (4, 3), 2: (5, 3), 4: (3, 5)}[blocks]
     return (keys, keys, others, others, keys, 2, 7)[ring]
 
@@ -84,7 +104,7 @@ def record_at(t: gl.tensor, block: gl.tensor, BLOCKS: gl.constexpr) -> gl.tensor
 def record_distances(blocks: int) -> tuple[int, int]:
     """How many tiles ago a record's place was last used: in the block that makes it, and in one that receives it."""
     places = depth(RECORDS.value, blocks)
-    return {1: (places, 0), 2: (4, 2), 4: (2 * places, places)}[blocks]
+    return {1: (places, 0), 2: (4, 2)}.get(blocks, (2 * places, places))
 
 
 @gluon.jit
@@ -123,5 +143,5 @@ def initialize(warp: gl.tensor, BLOCKS: gl.constexpr) -> None:
     ptx.init_barrier(barrier(READY, warp, BLOCKS), 2)
     ptx.init_barrier(barrier(WRITTEN, warp, BLOCKS), 4 * halves(BLOCKS))
     ptx.init_barrier(barrier(STORED, warp, BLOCKS), 1)
-    ptx.init_barrier(barrier(RELEASED, warp, BLOCKS), 8)
+    ptx.init_barrier(barrier(RELEASED, warp, BLOCKS), 4 * halves(BLOCKS) * chaining(BLOCKS))
     ptx.do("fence.mbarrier_init.release.cluster;")

@@ -4,7 +4,7 @@
     O^T = (S Q^T) diag(q_scale) + R readout^T
     S' = decay S + (R update^T) K
 
-In this transposed form S, R and R update^T stay in registers as the left operands of `wgmma`. The two steps below
+In this transposed form S, R and R update^T stay in registers as the left operands of `wgmma`. The steps below
 round alike and differ only in their order. O^T takes V's place in shared memory.
 
 For KDA, which takes the fast step, `decay` scales each column of S, and the last K is another matrix: the writes.
@@ -116,4 +116,19 @@ def start_fast_step(state: gl.tensor, ahead: gl.tuple, tile: gl.tuple, dtype: gl
     state = mma.with_columns(narrow(mma.finish(u, 1), dtype), writes, state)
     ptx.pin()
     store_transposed(tile.v, narrow(mma.finish(o, 1), dtype))
+    return state
+
+
+@gluon.jit
+def start_silent_step(state: gl.tensor, ahead: gl.tuple, tile: Inputs, dtype: gl.constexpr) -> gl.tensor:
+    """The same without the output, in three quarters of the time."""
+    k, prepared = mma.locate(tile.keys), mma.locate(tile.prepared)
+    v, decay, k_scale = ahead
+    sk = mma.with_rows(narrow(state, dtype), k)
+    ptx.pin()
+    v, state = ptx.settled(widen(v)), decayed(state, decay)
+    ptx.pin()
+    u = mma.with_triangle(residual(mma.finish(sk, 0), k_scale, v, dtype), prepared, UPDATE, None)
+    state = mma.with_columns(narrow(mma.finish(u, 0), dtype), k, state)
+    ptx.pin()
     return state

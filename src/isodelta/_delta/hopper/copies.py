@@ -51,10 +51,7 @@ class Gates(NamedTuple):
 @gluon.jit
 def chains(BLOCKS: gl.constexpr) -> gl.tensor:
     """Whether this block runs a chain."""
-    if BLOCKS == buffers.KDA:
-        return gl.program_id(0) == 0
-    else:
-        return True if BLOCKS <= 2 else gl.program_id(0) < 2
+    return True if buffers.chaining(BLOCKS) == BLOCKS else gl.program_id(0) < buffers.chaining(BLOCKS)
 
 
 @gluon.jit
@@ -110,26 +107,31 @@ def _load_keys(
     t: gl.tensor, tile: gl.tuple, group: gl.tensor, BLOCKS: gl.constexpr, KERNEL: gl.constexpr, with_q: gl.tensor
 ) -> None:
     head = tile.head // group
+    with_q &= buffers.emits(t, BLOCKS) | (not chains(BLOCKS))
     if chains(BLOCKS):
         buffers.wait(RELEASED, t - buffers.depth(KEYS, BLOCKS), BLOCKS)
     else:  # it sees every other tile, so it comes round its ring, of odd depth, half as often
-        buffers.wait(PREPARED, t - 2 * buffers.depth(KEYS, BLOCKS), BLOCKS)
+        buffers.wait(PREPARED, t - 2 * buffers.depth(QUERIES, BLOCKS), BLOCKS)
     keyed = buffers.barrier(KEYED, t, BLOCKS)
-    ptx.expect(keyed, spans.IMAGE - 2 * MATRIX if _is_opening(tile.type) else gl.where(with_q, 4 * MATRIX, 2 * MATRIX))
+    gates_size: gl.constexpr = spans.IMAGE - spans.GATES if _is_opening(tile.type) else 0
+    ptx.expect(keyed, gl.where(with_q, 4 * MATRIX, 2 * MATRIX) + gates_size)
     if _is_opening(tile.type):
         first = tile.image - (tile.head - head * group) * spans.IMAGE
         last = first + (group - 1) * spans.IMAGE
         ptx.load_bytes(buffers.at(KEYS, t, BLOCKS), first + spans.KEYS, 2 * MATRIX, keyed)
-        ptx.load_bytes(buffers.at(QUERIES, t, BLOCKS), last + spans.QUERIES, 2 * MATRIX, keyed)
-        ptx.load_bytes(buffers.at(GATES, t, BLOCKS), tile.image + spans.GATES, spans.IMAGE - spans.GATES, keyed)
+        if with_q:
+            ptx.load_bytes(buffers.at(QUERIES, t, BLOCKS), last + spans.QUERIES, 2 * MATRIX, keyed)
+        ptx.load_bytes(buffers.at(GATES, t, BLOCKS), tile.image + spans.GATES, gates_size, keyed)
     elif (BLOCKS == 1) | (not chains(BLOCKS)):
         if with_q:
             load_wide(QUERIES, t, tile, head, 0, BLOCKS, KERNEL)
         load_wide(KEYS, t, tile, head, 0, BLOCKS, KERNEL)
-    elif gl.program_id(0) == 0:  # one chaining block loads K for both, the other Q
-        load_wide(KEYS, t, tile, head, 0b11, BLOCKS, KERNEL)
-    elif with_q:
+    elif gl.program_id(0) == 0:  # one chaining block loads K for all, and another Q for its pair
+        load_wide(KEYS, t, tile, head, (1 << buffers.chaining(BLOCKS)) - 1, BLOCKS, KERNEL)
+    elif with_q & (gl.program_id(0) == 1):
         load_wide(QUERIES, t, tile, head, 0b11, BLOCKS, KERNEL)
+    elif BLOCKS == 6 and with_q & (gl.program_id(0) == 3):
+        load_wide(QUERIES, t, tile, head, 0b1100, BLOCKS, KERNEL)
 
 
 @gluon.jit
@@ -192,7 +194,7 @@ def _hand_to_chain(t: gl.tensor, at: gl.tensor, dtype: gl.constexpr, BLOCKS: gl.
 
 
 @gluon.jit
-def share_records(tiles: gl.tensor, dtype: gl.constexpr, BLOCKS: gl.constexpr) -> None:
+def share_records(tiles: gl.tensor, dtype: gl.constexpr, BLOCKS: gl.constexpr, relay: gl.tensor | None = None) -> None:
     block = gl.program_id(0)
     for t in range(tiles):
         at = buffers.record_at(t, block, BLOCKS)
@@ -202,7 +204,12 @@ def share_records(tiles: gl.tensor, dtype: gl.constexpr, BLOCKS: gl.constexpr) -
             ptx.fence_copy_engine()
             if BLOCKS <= 2:
                 _hand_to_chain(t, at, dtype, BLOCKS)
-            if BLOCKS >= 2:
+            if BLOCKS == 6:  # only a load can be multicast, and four copies between blocks would take too long
+                place = relay + ptx.remainder(t, buffers.record_distances(BLOCKS)[0]) * record.SIZE
+                ptx.store_bytes(place, at, record.SIZE)
+                buffers.wait(RELEASED, t - buffers.record_distances(BLOCKS)[1], BLOCKS)
+                ptx.load_bytes(at, place, record.SIZE, arrival, 0b1111)
+            elif BLOCKS >= 2:
                 buffers.wait(RELEASED, t - buffers.record_distances(BLOCKS)[1], BLOCKS)
                 for i in gl.static_range(BLOCKS // 2):
                     target = 1 - block if BLOCKS == 2 else i
@@ -222,9 +229,11 @@ def feed_values(t: gl.tensor, tile: gl.tuple, BLOCKS: gl.constexpr, source: gl.t
     ptx.expect(ready, buffers.halves(BLOCKS) * MATRIX)
     for i in gl.static_range(buffers.halves(BLOCKS)):
         if _is_opening(tile.type):
-            ptx.load_bytes(at + i * MATRIX, tile.image + spans.VALUES + MATRIX * (gl.program_id(0) + i), MATRIX, ready)
+            ptx.load_bytes(
+                at + i * MATRIX, tile.image + spans.VALUES + MATRIX * (buffers.first_half(BLOCKS) + i), MATRIX, ready
+            )
         else:
-            place = coordinates(tile, tile.head, gl.program_id(0) + i)
+            place = coordinates(tile, tile.head, buffers.first_half(BLOCKS) + i)
             ptx.load_box(at + i * MATRIX, tensor_map(VALUES) if source is None else source, place, ready, 0)
 
 
@@ -240,8 +249,9 @@ def store_output(t: gl.tensor, tile: gl.tuple, BLOCKS: gl.constexpr, target: gl.
     if _is_opening(tile.type):  # the swizzle follows the address, so a box may begin at any row
         at += 128 * tile.old
     for i in gl.static_range(buffers.halves(BLOCKS)):
-        place = coordinates(tile, tile.head, gl.program_id(0) + i)
-        ptx.store_box(at + i * MATRIX, tensor_map(OUT) if target is None else target, place)
+        place = coordinates(tile, tile.head, buffers.first_half(BLOCKS) + i)
+        if buffers.emits(t, BLOCKS):
+            ptx.store_box(at + i * MATRIX, tensor_map(OUT) if target is None else target, place)
     ptx.await_stores()
     ptx.arrive(buffers.barrier(STORED, t, BLOCKS))
 

@@ -14,7 +14,7 @@ from isodelta._delta.hopper.copies import Gates, PerToken
 from isodelta._delta.hopper.driver import Constant, Pointer, TensorMap
 from isodelta._delta.hopper.kernel import Turn, gated_delta_forward
 from isodelta._delta.hopper.schedule import Batch, Indices, Slots
-from isodelta._delta.hopper.states import HANDOVER_FLOATS, Pool, States
+from isodelta._delta.hopper.states import HANDOVER_FLOATS, RELAY_FLOATS, Pool, States
 
 
 class Form(NamedTuple):
@@ -78,8 +78,7 @@ def describe(call: Call, tensors: tuple[Tensor | None, ...]) -> tuple[Any, ...]:
 
 
 @functools.cache
-def program_of(variant: driver.Variant, device: int, per_channel: bool = False) -> driver.Program:
-    kinds = [buffers.KDA.value] if per_channel else shapes.PACE
+def program_of(variant: driver.Variant, device: int, kinds: tuple[int, ...]) -> driver.Program:
     return driver.Program(variant, device, {abs(blocks): buffers.total_size(blocks) for blocks in kinds})
 
 
@@ -92,8 +91,15 @@ def _plan(device: int, share: float, *description: Any) -> tuple[driver.Launch, 
     return plan_for(base, device, share)
 
 
+def kinds_for(base: Any) -> tuple[int, ...]:
+    """The shapes of cluster. A twin's checkpoint could overwrite a state that the other has yet to read."""
+    if base.gates.channel_stride is not None:
+        return (buffers.KDA.value,)
+    return tuple(blocks for blocks in shapes.PACE if blocks != 6 or base.states.checkpoints is None)
+
+
 def plan_for(base: Any, device: int, share: float = 1.0) -> tuple[driver.Launch, int]:
-    program = program_of(driver.Variant.of(gated_delta_forward, base), device, base.gates.channel_stride is not None)
+    program = program_of(driver.Variant.of(gated_delta_forward, base), device, kinds_for(base))
     batch, launches = base.batch, []
     sizes = batch.bundles, base.group, batch.tokens, batch.sequences
     forms = batch.offsets is not None, batch.spans is not None
@@ -102,7 +108,8 @@ def plan_for(base: Any, device: int, share: float = 1.0) -> tuple[driver.Launch,
         bundled = batch._replace(bundles=batch.bundles // shape.team_size)
         grid = shape.blocks, shape.team_size, shape.teams
         launches.append((grid, base._replace(batch=bundled, turn=Turn(shape.low, shape.high, i))))
-    return driver.Launch(program, launches), 2 * HANDOVER_FLOATS.value * max(x.team_size * x.teams for x in chosen)
+    floats = max((HANDOVER_FLOATS.value + RELAY_FLOATS.value * (x.blocks == 6)) * x.team_size * x.teams for x in chosen)
+    return driver.Launch(program, launches), 2 * floats
 
 
 def arguments(

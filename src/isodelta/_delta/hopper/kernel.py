@@ -1,8 +1,9 @@
-"""The forward kernel. A cluster of BLOCKS blocks works through one stream at a time, in one of three shapes:
+"""The forward kernel. A cluster of BLOCKS blocks works through one stream at a time, in one of four shapes:
 
     1    one block prepares each tile and runs the chains of both halves of V
     2    each block runs one chain, and prepares every other tile for both
     4    two blocks run one chain each, and two more prepare
+    6    as 4, but each chain has a twin, which carries the same state and takes every other tile's output
 
 All give the same bits. A larger cluster finishes a stream sooner, and a smaller one wastes less of the GPU.
 KDA has one shape of its own, which `kda.blocks` describes.
@@ -30,7 +31,7 @@ from isodelta._delta.hopper.schedule import (
     measure_line,
     next_piece,
 )
-from isodelta._delta.hopper.states import States, load_state, store_cached, store_checkpoint, store_state
+from isodelta._delta.hopper.states import States, load_state, relay_of, store_cached, store_checkpoint, store_state
 from isodelta._delta.hopper.step import spans
 
 
@@ -46,7 +47,9 @@ class Turn(NamedTuple):
 @gluon.constexpr_function
 def _registers(blocks: int) -> tuple[int, int, int]:
     """For each thread that chains, that prepares, and that does neither. A block's four warpgroups share 512."""
-    return {1: (176, 136, 24), 2: (216, 136, 24), 4: (248, 200, 56), KDA.value: (232, 232, 24)}[blocks]
+    return {1: (176, 136, 24), 2: (216, 136, 24), 4: (248, 200, 56), 6: (248, 200, 56), KDA.value: (232, 232, 24)}[
+        blocks
+    ]
 
 
 @gluon.jit
@@ -68,6 +71,44 @@ def _load_ahead(t: gl.tensor, half: gl.tensor, dtype: gl.constexpr, BLOCKS: gl.c
 
 
 @gluon.jit
+def _run_steps(
+    state: gl.tensor,
+    first: gl.tensor,
+    end: gl.tensor,
+    states: States,
+    piece: Piece,
+    half: gl.tensor,
+    dtype: gl.constexpr,
+    BLOCKS: gl.constexpr,
+    EMITS: gl.constexpr,
+) -> gl.tensor:
+    """EMITS is a pattern that repeats, and says for each tile whether this chain writes its output."""
+    # With checkpoints a pair lacks the registers for the fast step, and waits for memory anyway.
+    LEAN: gl.constexpr = BLOCKS == 1 or (BLOCKS == 2 and states.checkpoints is not None)
+    if first < end:
+        if not LEAN and BLOCKS != 2:
+            ahead = _load_ahead(first, half, dtype, BLOCKS)
+        for turn in range(first, end, len(EMITS)):
+            for i in gl.static_range(len(EMITS)):
+                t = turn + i
+                store_checkpoint(states, piece, half, piece.start + 64 * (t - first), state)
+                tile = tile_inputs(t, half, BLOCKS)
+                if LEAN:
+                    s = narrow(state, dtype)
+                    buffers.wait(READY, t, BLOCKS)
+                    state = chain.lean_step(state, s, tile)
+                elif BLOCKS == 2:  # a pair is short of buffers, so its release must not wait for the next tile
+                    state = chain.start_fast_step(state, _load_ahead(t, half, dtype, BLOCKS), tile, dtype)
+                    state = mma.finish(state, 0)
+                else:
+                    state = (chain.start_fast_step if EMITS[i] else chain.start_silent_step)(state, ahead, tile, dtype)
+                    ahead = _load_ahead(gl.minimum(t + 1, end - 1), half, dtype, BLOCKS)
+                    state = mma.finish(state, 0)
+                buffers.release(t, BLOCKS)
+    return state
+
+
+@gluon.jit
 def _run_tiles(
     state: gl.tensor,
     first: gl.tensor,
@@ -78,25 +119,15 @@ def _run_tiles(
     dtype: gl.constexpr,
     BLOCKS: gl.constexpr,
 ) -> gl.tensor:
-    # With checkpoints a pair lacks the registers for the fast step, and waits for memory anyway.
-    LEAN: gl.constexpr = BLOCKS == 1 or (BLOCKS == 2 and states.checkpoints is not None)
-    if first < end:
-        if not LEAN and BLOCKS != 2:
-            ahead = _load_ahead(first, half, dtype, BLOCKS)
-        for t in range(first, end):
-            store_checkpoint(states, piece, half, piece.start + 64 * (t - first), state)
-            tile = tile_inputs(t, half, BLOCKS)
-            if LEAN:
-                s = narrow(state, dtype)
-                buffers.wait(READY, t, BLOCKS)
-                state = chain.lean_step(state, s, tile)
-            elif BLOCKS == 2:  # a pair is short of buffers, so its release must not wait for the next tile
-                state = mma.finish(chain.start_fast_step(state, _load_ahead(t, half, dtype, BLOCKS), tile, dtype), 0)
-            else:
-                state = chain.start_fast_step(state, ahead, tile, dtype)
-                ahead = _load_ahead(gl.minimum(t + 1, end - 1), half, dtype, BLOCKS)
-                state = mma.finish(state, 0)
-            buffers.release(t, BLOCKS)
+    if BLOCKS != 6:
+        state = _run_steps(state, first, end, states, piece, half, dtype, BLOCKS, (True,))
+    elif first < end:
+        start = gl.where(buffers.emits(first, BLOCKS), first, first + 1)
+        stop = end - (end - start & 1)
+        state = _run_steps(state, first, start, states, piece, half, dtype, BLOCKS, (False,))
+        state = _run_steps(state, start, stop, states, piece, half, dtype, BLOCKS, (True, False))
+        state = _run_steps(state, stop, end, states, piece, half, dtype, BLOCKS, (True,))
+        buffers.wait(RELEASED, end - 1, BLOCKS)  # its twin has read the state that this chain may now overwrite
     return state
 
 
@@ -166,7 +197,13 @@ def _make_record(
 
 @gluon.jit
 def _run_copies(
-    warp: gl.tensor, stretch: Stretch, out: PerToken, gates: Gates, group: gl.tensor, BLOCKS: gl.constexpr
+    warp: gl.tensor,
+    stretch: Stretch,
+    states: States,
+    out: PerToken,
+    gates: Gates,
+    group: gl.tensor,
+    BLOCKS: gl.constexpr,
 ) -> None:
     if warp == 12:
         if BLOCKS == KDA:
@@ -177,7 +214,7 @@ def _run_copies(
         if BLOCKS == KDA:
             kda.share_tiles(stretch.tiles)
         else:
-            copies.share_records(stretch.tiles, out.pointer.dtype.element_ty, BLOCKS)
+            copies.share_records(stretch.tiles, out.pointer.dtype.element_ty, BLOCKS, relay_of(states))
     elif (warp == 14) & copies.chains(BLOCKS):
         each_tile(stretch, copies.feed_values, (BLOCKS,))
         batch = stretch.batch
@@ -247,7 +284,7 @@ def gated_delta_forward(
         stretch = Stretch(batch, *find_stretch(batch, sound, longest, length))
         if (warp < 4 * buffers.halves(BLOCKS)) & copies.chains(BLOCKS):
             ptx.take_registers(_registers(BLOCKS)[0])
-            half = warp >> 2 if buffers.halves(BLOCKS) == 2 else gl.program_id(0)
+            half = warp >> 2 if buffers.halves(BLOCKS) == 2 else buffers.first_half(BLOCKS)
             _run_chain(stretch, states, half, dtype, BLOCKS)
         elif prepares(warp, BLOCKS):
             ptx.take_registers(_registers(BLOCKS)[1])
@@ -258,5 +295,5 @@ def gated_delta_forward(
                 run_preparer(warp, stacked.score, _make_record, tiles, (scale, dtype, NORMALIZE), BLOCKS)
         else:
             ptx.yield_registers(_registers(BLOCKS)[2])
-            _run_copies(warp, stretch, out, gates, group, BLOCKS)
+            _run_copies(warp, stretch, states, out, gates, group, BLOCKS)
     leave(warp, BLOCKS)

@@ -200,9 +200,21 @@ def load_box(
 
 
 @gluon.jit
-def load_bytes(buffer: gl.tensor, source: gl.tensor, size: gl.constexpr, barrier: gl.tensor) -> None:
-    text: gl.constexpr = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [$1], [$2], $3, [$4];"
-    do_once(text, ",r,l,n,r", (buffer, source, size, barrier))
+def load_bytes(
+    buffer: gl.tensor, source: gl.tensor, size: gl.constexpr, barrier: gl.tensor, blocks: gl.constexpr = 0
+) -> None:
+    """`blocks` as above."""
+    copy: gl.constexpr = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
+    operands: gl.constexpr = " [$1], [$2], $3, [$4]"
+    text: gl.constexpr = copy + ".multicast::cluster" + operands + ", $5;" if blocks else copy + operands + ";"
+    do_once(text, ",r,l,n,r,n", (buffer, source, size, barrier, gl.to_tensor(blocks)))
+
+
+@gluon.jit
+def store_bytes(target: gl.tensor, buffer: gl.tensor, size: gl.constexpr) -> None:
+    """Returns once they have arrived."""
+    do_once("cp.async.bulk.global.shared::cta.bulk_group [$1], [$2], $3;", ",l,r,n", (target, buffer, size))
+    do("cp.async.bulk.commit_group; cp.async.bulk.wait_group 0;")
 
 
 @gluon.jit

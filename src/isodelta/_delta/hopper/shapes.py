@@ -6,7 +6,7 @@ from typing import NamedTuple
 from isodelta._delta.hopper.schedule import PAD
 
 # Microseconds a tile on an H100, by blocks in the cluster: for one stream alone, and for each on a full GPU.
-PACE = {1: (2.37, 2.48), 2: (1.14, 1.31), 4: (0.74, 0.78)}
+PACE = {1: (2.37, 2.48), 2: (1.14, 1.31), 4: (0.74, 0.78), 6: (0.67, 0.69)}
 
 
 class Shape(NamedTuple):
@@ -43,7 +43,7 @@ def candidates(
     most = (tokens / 64 + PAD.value) / (tokens / 64 + PAD.value * (1 if or_fewer else sequences)) if packed else least
     shapes: list[Shape] = []
     high, work_of_larger = math.inf, math.inf
-    for blocks in sorted((blocks for blocks in PACE if clusters.get(blocks)), reverse=True):
+    for blocks in sorted((blocks for blocks in pace if clusters.get(blocks)), reverse=True):
         alone, loaded = pace[blocks]
         size, teams = _teams(clusters[blocks], group)
         work = loaded * v_heads / (size * teams)
@@ -55,4 +55,8 @@ def candidates(
         shapes.append(Shape(blocks, size, teams, -math.inf, high))
         work_of_larger = work
     possible = [shape for shape in reversed(shapes) if shape.low < min(most, share)]
+    if len(possible) > 1:  # each further launch costs every batch a microsecond or two
+        slower, faster = (pace[shape.blocks][0] for shape in possible[-2:])
+        if faster > 0.85 * slower and (slower - faster) * tokens / 64 < 40:
+            possible.pop()
     return [*possible[:-1], possible[-1]._replace(high=math.inf)]

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from isodelta._delta.hopper import ptx
+from isodelta._delta.hopper import buffers, ptx, record
 from isodelta._delta.hopper.fragments import BLOCK, cut, indices, narrow, own_block
 from isodelta._delta.hopper.schedule import FAULTY, LIVE, PADDING, Piece, Slots, Stretch, index
 from isodelta._delta.hopper.step import spans, stored
@@ -14,6 +14,7 @@ from isodelta._delta.hopper.step.stored import Storage
 # A flag is raised when it holds this, and its reader lowers it. So new memory needs no launch to clear it.
 RAISED = gl.constexpr(0x5E1F_C1EA_2ED0_F1A6)
 HANDOVER_FLOATS = gl.constexpr(128 * 128 + 32)  # for each cluster: a state, then a flag for each of the chains' warps
+RELAY_FLOATS = gl.constexpr(buffers.record_distances(6)[0] * record.SIZE.value // 4)  # for each cluster of six
 
 
 class Pool(NamedTuple):
@@ -97,7 +98,16 @@ def _handover(states: States, team: gl.tensor, half: gl.tensor) -> gl.tuple:
     base = states.handover + (team * gl.num_programs(1) + gl.program_id(1)) * HANDOVER_FLOATS
     value, key, value_steps, key_steps = _own_elements(half)
     pointers = base + (8 * value + key) + (8 * value_steps + 128 * (key_steps & ~7) + (key_steps & 1))
-    return pointers, base + 128 * 128 + 2 * (4 * half + own_block())
+    twin = gl.program_id(0) >> 1  # twins write the same values
+    return pointers, base + 128 * 128 + 2 * (8 * twin + 4 * half + own_block())
+
+
+@gluon.jit
+def relay_of(states: States) -> gl.tensor:
+    """The address of the ring through which a cluster of six passes its records. It follows all the handovers."""
+    clusters = gl.num_programs(2) * gl.num_programs(1)
+    cluster = gl.program_id(2) * gl.num_programs(1) + gl.program_id(1)
+    return (states.handover + clusters * HANDOVER_FLOATS + cluster * RELAY_FLOATS).to(gl.int64)
 
 
 @gluon.jit

@@ -18,7 +18,7 @@ from isodelta._delta.hopper.forward import Form, as_pool, tile_map
 from isodelta._delta.hopper.kernel import Turn
 from isodelta._delta.hopper.states import HANDOVER_FLOATS
 
-_PACE = {1: (2.9, 2.95), 2: (1.43, 1.55), 4: (1.1, 1.1)}  # as in `shapes`
+PACE = {1: (2.9, 2.95), 2: (1.43, 1.55), 4: (1.1, 1.1)}  # as in `shapes`
 _Sweeps = collections.namedtuple("_Sweeps", gated_delta_sweeps.arg_names[:-1])  # type: ignore[misc]
 _Gradients = collections.namedtuple("_Gradients", gated_delta_gradients.arg_names)  # type: ignore[misc]
 
@@ -62,10 +62,10 @@ def _gradients_program(variant: driver.Variant, device: int) -> driver.Program:
 @functools.lru_cache(256)
 def _plan(device: int, both: bool, *description: Any) -> _Plan:
     sweeps, gradients = arguments(*description)
-    program = forward.program_of(driver.Variant.of(gated_delta_sweeps, sweeps), device)
+    program = forward.program_of(driver.Variant.of(gated_delta_sweeps, sweeps), device, tuple(PACE))
     batch, launches = sweeps.batch, []
     sizes = (1 + both) * batch.bundles, 1 if batch.heads else sweeps.group, batch.tokens, batch.sequences
-    chosen = shapes.candidates(program.resident_clusters, *sizes, batch.offsets is not None, False, _PACE)
+    chosen = shapes.candidates(program.resident_clusters, *sizes, batch.offsets is not None, False, PACE)
     for i, shape in enumerate(chosen):
         bundles, teams = batch.bundles // shape.team_size, max(shape.teams, 2)
         back = min(teams - teams // 2, bundles * batch.sequences) if both else teams

@@ -21,7 +21,7 @@ SIZE = gl.constexpr(_BARRIERS + 128)
 
 # Once they have been read, dO's and dV's tiles make way for three blocks of 64 x 64 and for sums. Each warp overwrites
 # only the rows that it has read itself.
-DIAGONAL, CORNER, SUMS = gl.constexpr(0), HALF, gl.constexpr(HALF + MATRIX)
+CORNER, SUMS = HALF, gl.constexpr(HALF + MATRIX)
 # Within a warp's 2 KiB of SUMS, each with a place for every token.
 COLUMN_SUMS, ROW_SUMS, OWN, FROM_STATE = (gl.constexpr(512 * i) for i in range(4))
 
