@@ -16,7 +16,7 @@ from split.tools import RULES, exact_results, results, tokens
 import isodelta
 from isodelta._delta import ops
 from isodelta._delta.call import Call, GateForm
-from isodelta._delta.split import scan, segments
+from isodelta._delta.split import passes, scan, segments
 
 NAMES = ["o", "state", "dq", "dk", "dv", "dg", "dbeta", "dstate"]
 LED = segments.Rule(700, 128, 3, lead=12)
@@ -228,6 +228,15 @@ def test_products_in_the_scan(kind, wide):
         exact[r] += matrices[r].mT @ exact[r + 1]
     path.retreat(maps, chains, d_states)
     assert relative_error(d_states, exact) < bound
+
+
+@one_kind
+def test_the_backward_leaves_what_the_forward_kept(kind, monkeypatch):
+    """It finds no maps again, and can run twice."""
+    x = tokens(kind, RULES[0], 200).map(torch.Tensor.requires_grad_)
+    o, _ = run(x, None, kind.states(1, 2).requires_grad_(), split_time=64)
+    monkeypatch.setattr(passes, "find_maps", None)
+    assert_same_results(*(torch.autograd.grad(o, x, o.detach(), retain_graph=True) for _ in range(2)))
 
 
 @one_kind

@@ -68,17 +68,18 @@ def path_of(call: Call) -> Path:
     return choose_path(call.q.device, call.q.dtype, call.q.shape[3], call.v.shape[3])
 
 
-def run(call: Call, segment: int = 0) -> None:
-    """`segment` is the setting for `split`."""
-    checking = checks.values_wanted(call.q)
+def run(call: Call, segment: int = 0) -> tuple[Tensor, ...]:
+    """`segment` is the setting for `split`, and the result is what that keeps for a backward."""
+    checking, kept = checks.values_wanted(call.q), tuple[Tensor, ...]()
     if checking:
         validate.values(call)
     if segment:
-        split.forward(call, segment, routines_of(call))
+        kept = split.forward(call, segment, routines_of(call))
     else:
         _forward_of(path_of(call))(call)
     if checking:
         validate.divergence(call)
+    return kept
 
 
 def _allocate(
@@ -91,7 +92,7 @@ def _allocate(
     return out, v.new_empty((sequences if keep_state else 0, v_heads, *sizes), dtype=torch.float32)
 
 
-def forward(
+def _forward(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -108,14 +109,18 @@ def forward(
     v_first: bool,
     keep_state: bool,
     segment: int = 0,
-) -> tuple[Tensor, Tensor]:
-    """The output and the final state, which has no rows unless `keep_state`."""
+) -> tuple[Tensor, ...]:
+    """The output, the final state, which has no rows unless `keep_state`, and what `run` keeps."""
     out, state = _allocate(k, v, cu_seqlens, v_first, keep_state)
     final = (state.mT if v_first else state) if keep_state else None
     if v_first and initial is not None:
         initial = initial.mT
     gates = GateForm(A_log, dt_bias, lower_bound, beta_scale)
-    run(Call(q, k, v, g, beta, out, scale, normalize, gates, cu_seqlens, initial, final), segment)
+    return out, state, *run(Call(q, k, v, g, beta, out, scale, normalize, gates, cu_seqlens, initial, final), segment)
+
+
+def forward(*inputs: Any) -> tuple[Tensor, Tensor]:
+    out, state, *_ = _forward(*inputs)
     return out, state
 
 
@@ -164,6 +169,7 @@ def backward(
     d_out: Tensor,
     d_final: Tensor | None,
     segment: int = 0,
+    *kept: Tensor,
 ) -> tuple[Tensor | None, ...]:
     """The gradients of q, k, v, g, beta, initial, A_log and dt_bias."""
     first, last = (x.mT if v_first and x is not None else x for x in (initial, d_final))
@@ -173,7 +179,7 @@ def backward(
     d_g, d_beta = (x.new_empty(x.shape, dtype=torch.float32) for x in (g, beta))
     d_first = None if first is None else first.new_empty(first.shape, dtype=torch.float32)
     grads = Grads(d_q, d_k, d_v, d_g, d_beta, d_first)
-    split.backward(call, grads, segment, routines_of(call))
+    split.backward(call, grads, segment, routines_of(call), kept)
     if initial is not None and d_first is not None:
         d_first = (d_first.mT if v_first else d_first).to(initial.dtype).contiguous()
     by_gates = _through_gates(path_of(call) != "cpu")(call, grads)
@@ -187,8 +193,8 @@ backward_op = library.define(
 )
 
 
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*inputs[:9])
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    ctx.save_for_backward(*inputs[:9], *output[2:])
     *ctx.options, ctx.keep_state, ctx.segment = inputs[9:]
     ctx.set_materialize_grads(False)
 
@@ -197,8 +203,10 @@ def _gradients(ctx: Any, d_out: Tensor | None, d_final: Tensor | None) -> tuple[
     tensors, needed = ctx.saved_tensors, ctx.needs_input_grad  # a default may be left out of the latter
     d_out = torch.zeros_like(tensors[2]) if d_out is None else d_out
     d_final = d_final if ctx.keep_state else None
-    function: Callable[..., Any] = backward_op if library.needs_dispatch(*tensors, d_out, d_final) else backward
-    grads = function(*tensors, *ctx.options, d_out, d_final, ctx.segment)
+    inputs = *tensors[:9], *ctx.options, d_out, d_final, ctx.segment
+    grads = (
+        backward_op(*inputs) if library.needs_dispatch(*tensors, d_out, d_final) else backward(*inputs, *tensors[9:])
+    )
     wanted = [x if need else None for x, need in zip((*grads[:5], None, *grads[5:]), needed, strict=False)]
     return *wanted, *[None] * (len(needed) - 9)
 
@@ -212,7 +220,7 @@ def _differentiate(ctx: Any, *d_results: Tensor | None) -> tuple[Tensor | None, 
 
 
 torch.library.register_autograd("isodelta::gated_delta_rule", _differentiate, setup_context=_remember)
-_planned_forward = plans.planned(forward)
+_planned_forward = plans.planned(_forward)
 
 
 class _GatedDeltaRule(torch.autograd.Function):
@@ -220,7 +228,7 @@ class _GatedDeltaRule(torch.autograd.Function):
     def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor]:
         results = _planned_forward(*inputs)
         _remember(ctx, inputs, results)
-        return results
+        return results[:2]
 
     backward = staticmethod(_differentiate)
 

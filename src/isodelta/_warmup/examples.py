@@ -48,7 +48,7 @@ def rehearse(example: Example, training: bool) -> None:
 def _sizes(arguments: dict[str, Any]) -> Iterator[tuple[int, int]]:
     yield from _SIZES
     if split_time := arguments.get("split_time"):  # the first sizes have checked it
-        yield 1, max(2 * split_time, 4096 * min(max(arguments["v"].shape[2], 2), 8))
+        yield 1, max(2 * split_time, 2048 * min(max(arguments["v"].shape[2], 2), 16))
 
 
 def _resized(arguments: dict[str, Any], count: int, length: int, training: bool) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """The forward and the backward of a split call, built on those of any path."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -11,6 +11,7 @@ from torch import Tensor
 from isodelta._delta.call import Call
 from isodelta._delta.grads import Grads
 from isodelta._delta.split import scan, segments
+from isodelta._delta.split.segments import Segments
 
 
 class Routines(NamedTuple):
@@ -39,18 +40,32 @@ def forward_rule(setting: int, call: Call, path: Routines) -> segments.Rule | No
     return segments.rule_for(setting, call, fewest=8 if path.maps else 32)
 
 
-def forward(call: Call, setting: int, path: Routines) -> None:
-    """The call has no slots or checkpoints."""
+def forward(call: Call, setting: int, path: Routines) -> tuple[Tensor, ...]:
+    """The call has no slots or checkpoints. Returns what `backward` would otherwise have to find again."""
+    if rule := _rule_of_both(setting, call, path):
+        *fields, maps = _enter(call, rule, path)
+        table = Segments._make(fields)
+        call = replace(_packed(call, table.offsets), initial=table.entries, initial_slots=table.own_slots)
+        path.forward(replace(call, final_slots=None if call.final is None else table.final_slots))
+        return *table, maps
     if path.maps and (rule := segments.rule_for_waves(setting, call)):
-        return _forward_in_waves(call, rule, path)
-    rule = forward_rule(setting, call, path)
-    if rule is None:
-        return path.forward(call)
+        _forward_in_waves(call, rule, path)
+    else:
+        path.forward(call)
+    return ()
+
+
+def _rule_of_both(setting: int, call: Call, path: Routines) -> segments.Rule | None:
+    """Only two of a backward's parts are serial, and they run side by side. So it takes many segments to pay."""
+    return segments.rule_for(setting, call, fewest=16 if path.maps else 32)
+
+
+def _enter(call: Call, rule: segments.Rule, path: Routines) -> tuple[Tensor, ...]:
+    """The fields of `Segments` with all entries, and the maps."""
     table, longest = segments.cut(call, rule), rule.longest(call.q.shape[1])
-    call = _packed(call, table.offsets)
-    path.advance(find_maps(call, table.map_slots, table.spans, longest, path), table.chains, table.entries)
-    final_slots = None if call.final is None else table.final_slots
-    return path.forward(replace(call, initial=table.entries, initial_slots=table.own_slots, final_slots=final_slots))
+    maps = find_maps(_packed(call, table.offsets), table.map_slots, table.spans, longest, path)
+    path.advance(maps, table.chains, table.entries)
+    return *table, maps
 
 
 def _forward_in_waves(call: Call, rule: segments.Rule, path: Routines) -> None:
@@ -70,14 +85,14 @@ def _forward_in_waves(call: Call, rule: segments.Rule, path: Routines) -> None:
     path.forward(replace(call, final_slots=None if call.final is None else table.final_slots), 1 / rule.pieces)
 
 
-def backward(call: Call, grads: Grads, setting: int, path: Routines) -> None:
-    """Only two of a backward's parts are serial, and they run side by side. So it takes more segments to pay."""
-    rule = segments.rule_for(setting, call, fewest=16 if path.maps else 32, per_head=4096)
+def backward(call: Call, grads: Grads, setting: int, path: Routines, kept: Sequence[Tensor] = ()) -> None:
+    """`kept` is what `forward` returned, if that is at hand."""
+    rule = _rule_of_both(setting, call, path)
     if rule is None:
         return path.backward(call, grads)
-    table, longest = segments.cut(replace(call, final=None), rule), rule.longest(call.q.shape[1])
+    *fields, maps = kept or _enter(replace(call, final=None), rule, path)
+    table = Segments._make(fields)
     call = _packed(call, table.offsets)
-    path.advance(maps := find_maps(call, table.map_slots, table.spans, longest, path), table.chains, table.entries)
 
     d_entries, d_exits = torch.empty_like(table.entries), torch.empty_like(table.entries)
     segments.gather(d_exits, call.final, table.final_slots)
@@ -129,7 +144,7 @@ def _maps_by_forward(call: Call, slots: Tensor, maps: Tensor, path: Routines) ->
         gpu.mix(maps, undo=True)
 
 
-def _around(table: segments.Segments) -> Tensor:
+def _around(table: Segments) -> Tensor:
     """Empties the segments before the first that follows an inner one, and after the last. They owe no gradient."""
     offsets, inner = table.offsets, table.map_slots[:-1] >= 0
     first, last = torch.where(inner, offsets[1:-1], 2**31 - 1).min(), torch.where(inner, offsets[2:], 0).max()

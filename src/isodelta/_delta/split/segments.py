@@ -61,12 +61,12 @@ def filling(v_heads: int) -> Rule:
     return Rule(0, _LEAST, pieces, _AMPLE * max(pieces, 8))
 
 
-def rule_for(setting: int, call: Call, fewest: int, per_head: int = 2048) -> Rule | None:
+def rule_for(setting: int, call: Call, fewest: int) -> Rule | None:
     """None if no sequence of the call can be cut. Under `fewest` segments, their maps cost more than they save.
-    Under `per_head` tokens for each value head, one sequence gains less than a batch of them loses."""
+    Under 2048 tokens for each value head, one sequence gains less than a batch of them loses."""
     v_heads = call.v.shape[2]
     if setting == AUTO:
-        rule = filling(v_heads)._replace(above=per_head * max(v_heads, 2) - 1)
+        rule = filling(v_heads)._replace(above=2048 * max(v_heads, 2) - 1)
     else:
         rule = Rule(setting, setting, 2**20)
     worthwhile = setting != 0 and rule.pieces >= fewest
