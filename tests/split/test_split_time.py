@@ -9,7 +9,7 @@ import sys
 import pytest
 import torch
 from compare import assert_same_bits, relative_error
-from delta.cases import Kind, assert_same_results, needs_memory, offsets_of, run
+from delta.cases import Kind, Tokens, assert_same_results, needs_memory, offsets_of, run
 from delta.conftest import INTERPRETED, ONE_PER_PATH
 from split.tools import RULES, exact_results, results, tokens
 
@@ -127,13 +127,16 @@ def test_a_reset_inside_a_segment(kind):
     assert relative_error(a[0][:, 100:], b[0][:, 100:]) < 1e-6 and relative_error(a[1], b[1]) < 1e-6
 
 
+@pytest.mark.parametrize("v_heads", [1, 9])
 @pytest.mark.parametrize("beta", [1e-6, 0.5])
-def test_a_million_tokens_without_decay(device, beta):
+def test_a_million_tokens_without_decay(device, beta, v_heads):
     """The oracle would take minutes. With one key to a channel, each row of the state follows a scalar recurrence."""
     on_gpu = device.type == "cuda"
     size, length = (128, 2**20) if on_gpu else (16, 2**17)
     if on_gpu:
-        needs_memory(8)
+        needs_memory(8 if v_heads == 1 else 16)
+    elif v_heads > 1:
+        pytest.skip("only Hopper cuts at so many heads")
     k = torch.eye(size, dtype=torch.bfloat16, device=device).repeat(length // size, 1)[None, :, None]
     v, gate = torch.randn_like(k), torch.zeros(1, length, 1, device=device)
     first = torch.randn(1, 1, size, size, device=device)
@@ -145,9 +148,10 @@ def test_a_million_tokens_without_decay(device, beta):
         rows[span:] += kept[span:] * rows[:-span]
         kept[span:] = kept[span:] * kept[:-span]
     exact = rows.view(v.shape), rows[-1][None, None]
-    options = {"initial_state": first, "output_final_state": True, "scale": 1.0, "normalize_qk": False}
-    split, serial = (isodelta.gated_delta_rule(k, k, v, gate, beta, split_time=x, **options) for x in (True, False))
-    assert_as_accurate(split, serial, exact)
+    x = Tokens(k, k, *(y.repeat_interleave(v_heads, 2) for y in (v, gate, beta)))
+    options = {"state": first.repeat(1, v_heads, 1, 1), "scale": 1.0, "normalize_qk": False}
+    found = (run(x, split_time=setting, **options) for setting in (True, False))
+    assert_as_accurate(*((o[:, :, -1:], state[:, -1:]) for o, state in found), exact)
 
 
 @pytest.mark.gpu
