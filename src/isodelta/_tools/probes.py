@@ -68,6 +68,13 @@ def _rule(
     return Probe(inputs, partial(call, isodelta), partial(call, reference) if sum(lengths) < 500 else None)
 
 
+def _waves(draw: Draw) -> Probe:
+    """With so many heads and tokens, Hopper runs first segments beside the maps."""
+    q, k, v, g, beta = (draw(1, 13_900, *x) for x in ((1, 128), (1, 128), (9, 128), (9,), (9,)))
+    options = {"cu_seqlens": draw.indices([3, 70, 13_898]), "output_final_state": True, "split_time": True}
+    return Probe((q, k, v, -g.abs() / 64, beta.abs() / 2), partial(isodelta.gated_delta_rule, **options), None, False)
+
+
 def _cache(draw: Draw, rule: str, sizes: tuple[int, int] = (128, 128)) -> Probe:
     """Two histories of 200 tokens through a prefill, a fork, decodes over a tile's end, a verify and a last chunk."""
     slots, spare = draw.indices([2, 0]), draw.indices([1, 3])
@@ -181,6 +188,7 @@ PROBES: dict[str, Callable[[Draw], Probe]] = {
     **{f"gdn_{n}_sequences": partial(_rule, rule=GDN, lengths=[150] * n) for n in (14, 30, 66)},
     "gdn_split": partial(_rule, rule=GDN, split_time=64),
     "gdn_split_long": partial(_rule, rule=GDN, lengths=[4300], split_time=2112),
+    "gdn_split_waves": _waves,
     "gdn_split_32x48": partial(_rule, rule=GDN, sizes=(32, 48), split_time=64),
     "gdn_cache": partial(_cache, rule=GDN),
     "gdn_cache_32x48": partial(_cache, rule=GDN, sizes=(32, 48)),
