@@ -68,6 +68,7 @@ class Call:
     checkpoints: Tensor | None = None
     checkpoint_rows: Tensor | None = None
     spans: Tensor | None = None
+    largest_cluster: int | None = None  # in blocks, for Hopper's forward: a hint, without effect on the results
 
     @property
     def per_channel(self) -> bool:

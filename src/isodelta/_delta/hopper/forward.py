@@ -28,10 +28,9 @@ class Form(NamedTuple):
 _Arguments = collections.namedtuple("_Arguments", gated_delta_forward.arg_names[:-1])  # type: ignore[misc]
 
 
-def forward(call: Call, share: float = 1.0) -> None:
-    """If no sequence has more than this `share` of the tokens, fewer shapes need a launch."""
+def forward(call: Call) -> None:
     tensors = tensors_of(call)
-    plan = _plan(call.q.get_device(), share, *describe(call, tensors))
+    plan = _plan(call.q.get_device(), call.largest_cluster, *describe(call, tensors))
     addresses = [0 if x is None else x.data_ptr() for x in tensors]
     if plan is None or any(address % 16 for address in addresses[: 4 + call.per_channel]):
         return _forward_otherwise(call)
@@ -83,12 +82,12 @@ def program_of(variant: driver.Variant, device: int, kinds: tuple[int, ...]) -> 
 
 
 @functools.lru_cache(256)
-def _plan(device: int, share: float, *description: Any) -> tuple[driver.Launch, int] | None:
+def _plan(device: int, largest: int | None, *description: Any) -> tuple[driver.Launch, int] | None:
     """The launch and its scratch in 16-bit elements, if the call can run as it is. A model's layers share one."""
     base = arguments(*description)
     if base.batch.sequences == 0 or not all(len(x) < 4 or _mappable(x) for _, _, x in description[0][:5]):
         return None
-    return plan_for(base, device, share)
+    return plan_for(base, device, largest)
 
 
 def kinds_for(base: Any) -> tuple[int, ...]:
@@ -98,12 +97,12 @@ def kinds_for(base: Any) -> tuple[int, ...]:
     return tuple(blocks for blocks in shapes.PACE if blocks != 6 or base.states.checkpoints is None)
 
 
-def plan_for(base: Any, device: int, share: float = 1.0) -> tuple[driver.Launch, int]:
+def plan_for(base: Any, device: int, largest: int | None = None) -> tuple[driver.Launch, int]:
     program = program_of(driver.Variant.of(gated_delta_forward, base), device, kinds_for(base))
     batch, launches = base.batch, []
     sizes = batch.bundles, base.group, batch.tokens, batch.sequences
-    forms = batch.offsets is not None, batch.spans is not None
-    chosen = shapes.candidates(program.resident_clusters, *sizes, *forms, shapes.PACE, share)
+    clusters = {blocks: n for blocks, n in program.resident_clusters.items() if blocks <= (largest or blocks)}
+    chosen = shapes.candidates(clusters, *sizes, batch.offsets is not None, batch.spans is not None)
     for i, shape in enumerate(chosen):
         bundled = batch._replace(bundles=batch.bundles // shape.team_size)
         grid = shape.blocks, shape.team_size, shape.teams

@@ -33,7 +33,6 @@ def candidates(
     packed: bool,
     or_fewer: bool = False,
     pace: dict[int, tuple[float, float]] = PACE,
-    share: float = 1.0,
 ) -> list[Shape]:
     """The shapes to launch, the one for equal lengths first. `clusters` says how many of each size run at once.
 
@@ -54,7 +53,7 @@ def candidates(
             shapes[-1] = shapes[-1]._replace(low=high)
         shapes.append(Shape(blocks, size, teams, -math.inf, high))
         work_of_larger = work
-    possible = [shape for shape in reversed(shapes) if shape.low < min(most, share)]
+    possible = [shape for shape in reversed(shapes) if shape.low < most]
     if len(possible) > 1:  # each further launch costs every batch a microsecond or two
         slower, faster = (pace[shape.blocks][0] for shape in possible[-2:])
         if faster > 0.85 * slower and (slower - faster) * tokens / 64 < 40:

@@ -17,7 +17,7 @@ from isodelta._delta.split.segments import Segments
 class Routines(NamedTuple):
     """What a path does for this package."""
 
-    forward: Callable[..., None]
+    forward: Callable[[Call], None]
     backward: Callable[[Call, Grads], None]
     rewind: Callable[..., None]  # of the backward, only the initial state's gradient. See `owe`
     maps: Callable[..., None] | None = None  # see `find_maps`, which can do without, and `_forward_in_waves`
@@ -46,7 +46,7 @@ def forward(call: Call, setting: int, path: Routines) -> tuple[Tensor, ...]:
         *fields, maps = _enter(call, rule, path)
         table = Segments._make(fields)
         call = replace(_packed(call, table.offsets), initial=table.entries, initial_slots=table.own_slots)
-        path.forward(replace(call, final_slots=None if call.final is None else table.final_slots))
+        path.forward(replace(call, final_slots=None if call.final is None else table.final_slots, largest_cluster=4))
         return *table, maps
     if path.maps and (rule := segments.rule_for_waves(setting, call)):
         _forward_in_waves(call, rule, path)
@@ -69,7 +69,7 @@ def _enter(call: Call, rule: segments.Rule, path: Routines) -> tuple[Tensor, ...
 
 
 def _forward_in_waves(call: Call, rule: segments.Rule, path: Routines) -> None:
-    """A sequence's first segment needs no map, so it runs while the others' are found."""
+    """A sequence's first segment needs no map, so it runs while the others' are found, and leaves them half the GPU."""
     from isodelta._delta.split import waves
 
     assert path.maps is not None
@@ -77,12 +77,12 @@ def _forward_in_waves(call: Call, rule: segments.Rule, path: Routines) -> None:
     shape = call.v.shape[2], call.k.shape[3], call.v.shape[3]
     starts = call.q.new_empty((call.sequences, *shape), dtype=torch.float32) if call.final is None else call.final
     call = _packed(call, table.offsets)
-    first = replace(call, cu_seqlens=table.first_offsets, spans=table.first_spans, final=starts)
+    first = replace(call, cu_seqlens=table.first_offsets, spans=table.first_spans, final=starts, largest_cluster=4)
     maps, entries = _empty_maps(call, table.spans), starts.new_empty((len(table.spans), *shape))
     path.maps(call, table.spans, longest, maps, first)
     path.scan(maps, table.chains, entries, False, starts)
     call = replace(call, initial=entries, initial_slots=table.own_slots, spans=table.later_spans)
-    path.forward(replace(call, final_slots=None if call.final is None else table.final_slots), 1 / rule.pieces)
+    path.forward(replace(call, final_slots=None if call.final is None else table.final_slots, largest_cluster=2))
 
 
 def backward(call: Call, grads: Grads, setting: int, path: Routines, kept: Sequence[Tensor] = ()) -> None:
