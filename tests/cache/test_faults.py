@@ -75,6 +75,15 @@ def test_unchecked_offsets_end_the_batch(gpu_model, offsets):
     assert_same_bits(cache.storage[:, 1:], before[:, 1:])
 
 
+def test_unchecked_heads_that_disagree_give_no_state(gpu_model):
+    cache, slots = gpu_model.cache(2), gpu_model.indices([0, 1])
+    gpu_model.packed(cache, [gpu_model.tokens(3), gpu_model.tokens(4)], [0, 1])
+    cache.storage[0, 0, 1] = cache.storage[0, 1, 1]
+    assert cache.lengths(slots).tolist() == [-1, 4]
+    for faulty, sound in (cache.state(slots), cache.conv_state(slots)):
+        assert faulty.isnan().all() and sound.isfinite().all()
+
+
 def test_unchecked_repeated_slot_harms_only_itself(gpu_model):
     (cache, past, before), x = filled(gpu_model), gpu_model.tokens(3)
     outputs = gpu_model.packed(cache, [gpu_model.tokens(70), x, x], [1, 0, 1])

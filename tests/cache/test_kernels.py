@@ -29,7 +29,7 @@ def test_a_small_batch_against_the_oracle(device):
     cache = isodelta.StateCache(2, 1, 1, 8, 8, dtype=torch.float32, device=device, conv_width=3)
     x, weight = torch.randn(1, 136, 26, device=device), torch.randn(24, 3, device=device)
     tokens = (*x[:, :, None, :24].split(8, 3), -x[..., 24:25].abs() / 16, x[..., 25:].sigmoid())
-    exact, _ = isodelta.reference.gated_delta_rule(*tokens)
+    exact, final = isodelta.reference.gated_delta_rule(*tokens, output_final_state=True)
     convolved, _ = isodelta.reference.causal_conv1d(x[..., :24], weight)
     one = torch.ones(1, dtype=torch.int32, device=device)
     for start, stop, slot, drafts in ((0, 67, 1, 5), (65, 136, 1, 0), (64, 65, 0, 0)):
@@ -38,6 +38,14 @@ def test_a_small_batch_against_the_oracle(device):
         assert relative_error(o, exact[:, start:stop]) < 3e-6 and relative_error(y, convolved[:, start:stop]) < 3e-7
         if drafts:
             cache.commit(one, one * 3, snapshot=(one * 64, one * 0))
+
+    slots = torch.tensor([1, -1], dtype=torch.int32, device=device)
+    assert cache.lengths(slots).tolist() == [136, 0]
+    state, inputs = cache.state(slots), cache.conv_state(slots)
+    assert relative_error(state[:1], final) < 3e-6 and torch.equal(inputs[0], x[0, -2:, :24].T)
+    assert not state[1].any() and not inputs[1].any()
+    cache.load(slots, state, conv_state=inputs)
+    assert torch.equal(cache.state(slots), state) and torch.equal(cache.conv_state(slots), inputs)
 
 
 def test_in_the_interpreter():
@@ -63,7 +71,9 @@ def test_compiles_with_wide_accesses(target, rule, monkeypatch):
         cache.commit(slots, slots, snapshot=(slots, slots))
         cache.copy(slots, slots)
         cache.reset(slots)
-    names = ["gather", "scatter", "convolve_slots", "move_cursors", "exchange", "write_blocks"]
+        cache.load(slots, cache.state(slots))
+    names = ["gather", "scatter", "convolve_slots", "move_cursors", "exchange", "clear_blocks"]
+    names += ["read_rows", "move_states", "begin_blocks", "move_states"]
     assert [kernel.name for kernel in kernels] == names
     for kernel in kernels if target == "sm_90" else ():
         assert re.search(r"st\.global\.v[24]", kernel.asm["ptx"]), kernel.name

@@ -211,6 +211,29 @@ def test_load_keeps_every_bit(any_model):
     assert not cache.conv_state(slots).any()
 
 
+def test_load_takes_any_strides_and_dtype_and_leaves_nothing_of_the_old_bytes(model):
+    clean, dirty, slots = model.cache(3), model.cache(3), model.indices([2, 0])
+    dirty.storage.fill_(255)
+    state, inputs = model.randn(2, V_HEADS, model.value_dim, model.key_dim).mT, model.randn(2, 3, model.channels).mT
+    clean.load(slots, state.float().contiguous(), conv_state=inputs.float().contiguous())
+    dirty.load(slots, state, conv_state=inputs)
+    assert torch.equal(dirty.storage[:, slots], clean.storage[:, slots]) and (dirty.storage[:, 1] == 255).all()
+    assert_same_bits(dirty.state(slots), state.float())
+    assert_same_bits(dirty.conv_state(slots), inputs)
+
+
+def test_many_histories_are_read_at_once(model):
+    """Each has another length, so open rows begin and end everywhere in their ring. Some end in drafts."""
+    lengths, cache = range(1, 270, 3), model.cache(90)
+    x, slots = model.tokens(270), model.indices(list(range(90)))
+    model.packed(cache, [x[: n + n % 2] for n in lengths], slots.tolist(), [n % 2 for n in lengths])
+    wholes = [model.whole(x[:n]) for n in lengths]
+    for _ in range(3):  # the last is replayed
+        assert cache.lengths(slots).tolist() == list(lengths)
+        assert_same_bits(cache.state(slots), torch.stack([whole.state for whole in wholes]))
+        assert_same_bits(cache.conv_state(slots), torch.stack([whole.conv_state for whole in wholes]))
+
+
 def test_without_normalisation(model):
     cache, x, options = model.cache(2), model.tokens(70), {"normalize_qk": False, "scale": 0.5}
     x[:, : model.channels] *= 0.5 * model.key_dim**-0.5

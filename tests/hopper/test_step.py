@@ -18,7 +18,7 @@ import isodelta  # noqa: E402
 from isodelta._delta import history  # noqa: E402
 from isodelta._delta.call import Call, GateForm  # noqa: E402
 from isodelta._delta.hopper import driver, forward  # noqa: E402
-from isodelta._delta.hopper.step import extend, kernel, layout, stages  # noqa: E402
+from isodelta._delta.hopper.step import extend, kernel, stages  # noqa: E402
 from isodelta._delta.hopper.step.kda import kernel as kda  # noqa: E402
 from isodelta.cache import ops  # noqa: E402
 
@@ -34,22 +34,31 @@ def awkward_states():
     return torch.where(states.isnan(), torch.inf, states)
 
 
+def loaded(states, dtype):
+    """The bytes in which slots hold these states, and the states as they come back."""
+    cache, slots = isodelta.StateCache(3, 1, 1, 128, 128, dtype=dtype, device="cuda"), torch.arange(3, device="cuda")
+    cache.load(slots, states[:, None].cuda())
+    return cache.storage[0, :, 0, ops.geometry_of(cache.format).state_at :].cpu(), cache.state(slots)[:, 0].cpu()
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_a_packed_state_keeps_every_bit_and_begins_with_its_rounding(dtype):
     states = awkward_states()
-    packed = layout.pack(states, dtype)
-    assert_same_bits(layout.unpack(packed, dtype), states)
+    packed, again = loaded(states, dtype)
+    assert_same_bits(again, states)
     rounded = packed[:, : 2 * 128 * 128].view(dtype).view(3, 2, 8, 4, 8, 4, 2, 2, 2)
     half, strip, warp, row, pair, right, lower, odd = 1, 5, 2, 3, 1, 1, 0, 1  # one register of one thread
     key, value = 16 * strip + 8 * right + 2 * pair + odd, 64 * half + 16 * warp + 8 * lower + row
     assert_same_bits(rounded[:, half, strip, warp, row, pair, right, lower, odd], states[:, key, value].to(dtype))
-    assert not layout.pack(torch.zeros(128, 128), dtype).any()
+    assert not loaded(torch.zeros_like(states), dtype)[0].any()
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_a_packed_nan_stays_one(dtype):
     bits = torch.tensor([0x7FFFFFFF, 0x7F800001, 0x7FC00000, -1], dtype=torch.int32)
-    assert layout.unpack(layout.pack(bits.view(torch.float32).repeat(128, 32), dtype), dtype).isnan().all()
+    assert loaded(bits.view(torch.float32).repeat(3, 128, 32), dtype)[1].isnan().all()
 
 
 def geometry_of(dtype, group=2, conv_width=0, rule="gdn"):

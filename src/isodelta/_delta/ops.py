@@ -31,7 +31,7 @@ def choose_path(device: torch.device, dtype: torch.dtype, key_dim: int, value_di
 
 
 @functools.cache
-def _forward_of(path: Path) -> Callable[[Call], None]:
+def forward_of(path: Path) -> Callable[[Call], None]:
     """Imported late, since the GPU paths need Triton."""
     module = {"cpu": "cpu", "portable": "portable.forward", "hopper": "hopper.forward"}[path]
     return importlib.import_module(f"isodelta._delta.{module}").forward
@@ -44,7 +44,7 @@ def routines_of(call: Call) -> split.Routines:
 @functools.cache
 def _routines(path: Path, per_channel: bool, dtype: torch.dtype) -> split.Routines:
     gradients = importlib.import_module(f"isodelta._delta.{'cpu_backward' if path == 'cpu' else 'portable.backward'}")
-    routines = split.Routines(_forward_of(path), gradients.backward, gradients.rewind)
+    routines = split.Routines(forward_of(path), gradients.backward, gradients.rewind)
     if path == "hopper":
         from isodelta._delta.hopper.backward import host as tuned
         from isodelta._delta.hopper.kda import backward as kda
@@ -76,7 +76,7 @@ def run(call: Call, segment: int = 0) -> tuple[Tensor, ...]:
     if segment:
         kept = split.forward(call, segment, routines_of(call))
     else:
-        _forward_of(path_of(call))(call)
+        forward_of(path_of(call))(call)
     if checking:
         validate.divergence(call)
     return kept

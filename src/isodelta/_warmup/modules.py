@@ -90,4 +90,10 @@ def of_cache(cache: StateCache, index_dtypes: Dtypes) -> Iterator[Example]:
         none: Tensor = torch.full((1,), -1, dtype=dtype, device=cache.device)
         yield from (partial(cache.commit, none, none + 1, snapshot=snapshot) for snapshot in (None, (none, none)))
         yield from (partial(cache.copy, none, none), partial(cache.reset, none))
-        yield from (partial(cache.load, none, state), partial(cache.state, none))
+        yield from (partial(cache.load, none, state), partial(cache.state, none), partial(cache.lengths, none))
+        if cache.conv_width is not None:
+            yield partial(_reload, cache, none, state)
+
+
+def _reload(cache: StateCache, slots: Tensor, state: Tensor) -> None:
+    cache.load(slots, state, conv_state=cache.conv_state(slots))

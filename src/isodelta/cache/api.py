@@ -209,19 +209,23 @@ class StateCache:
         validate.indices("target", target, self.device, validate.indices("source", source, self.device))
         ops.copy(self.storage, self.format, source, target)
 
+    @_planned_for_any_layer
     def state(self, slots: Tensor, *, layer: int = 0) -> Tensor:
         """[N, HV, K, V] in fp32, after the committed tokens."""
         return ops.state(*self._place(layer, slots))
 
+    @_planned_for_any_layer
     def conv_state(self, slots: Tensor, *, layer: int = 0) -> Tensor:
         """[N, D, W - 1]: the last committed inputs of the convolution, as `causal_conv1d` returns them."""
         self._conv_sizes()
         return ops.conv_state(*self._place(layer, slots))
 
+    @_planned_for_any_layer
     def lengths(self, slots: Tensor, *, layer: int = 0) -> Tensor:
         """[N] in int32: the committed tokens since the last `reset` or `load`."""
         return ops.lengths(*self._place(layer, slots))
 
+    @_planned_for_any_layer
     def load(self, slots: Tensor, state: Tensor, *, layer: int = 0, conv_state: Tensor | None = None) -> None:
         """Start a layer's history anew from these states. The convolution's is zero by default.
 

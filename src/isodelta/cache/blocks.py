@@ -1,4 +1,4 @@
-"""A slot's bytes as tensors, and histories as plain states. All is PyTorch without a sync, so it serves every path."""
+"""A slot's bytes as tensors."""
 
 import math
 from typing import NamedTuple
@@ -6,8 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from isodelta._delta import ops
-from isodelta._delta.call import TILE, Call, GateForm
+from isodelta._delta.call import TILE
 from isodelta._delta.history import MAX_LENGTH, Geometry
 
 
@@ -80,86 +79,3 @@ def by_channel(x: Tensor, geometry: Geometry) -> Tensor:
     """The inverse of `by_head`."""
     pieces = x.tensor_split((geometry.key_dim, 2 * geometry.key_dim), -1)
     return torch.cat([piece.flatten(-2) for piece in pieces], -1)
-
-
-def conv_history(conv: Tensor, geometry: Geometry, slots: Tensor, ends: Tensor) -> Tensor:
-    """[N, D, W - 1]: the inputs before token `ends[n]` of each slot."""
-    tokens = ends[:, None] + torch.arange(1 - geometry.conv_width, 0, device=conv.device)
-    return by_channel(conv[slots[:, None], :, tokens % geometry.conv_rows], geometry).mT
-
-
-class _Found(NamedTuple):
-    parts: Parts
-    slots: Tensor  # all in range
-    cursor: Tensor  # [N, 4]; zero unless live
-    live: Tensor
-    faulty: Tensor
-
-    def finish(self, x: Tensor) -> Tensor:
-        """Zero where there was no request, and NaN at a fault."""
-        spread = (-1, *[1] * (x.ndim - 1))
-        return x.contiguous().masked_fill_(~self.live.view(spread), 0).masked_fill_(self.faulty.view(spread), math.nan)
-
-
-def _find(storage: Tensor, geometry: Geometry, slots: Tensor, conv: bool) -> _Found:
-    exists = (slots >= 0) & (slots < len(storage))
-    views = parts(storage if len(storage) else storage.new_zeros(1, *storage.shape[1:]), geometry)
-    safe = slots.where(exists, 0).long()
-    found = views.cursors[safe][:, :, owners(geometry, conv)]
-    live = exists & are_sound(found, geometry)
-    return _Found(views, safe, found[:, 0, 0] * live[:, None], live, (slots >= 0) & ~live)
-
-
-def lengths(storage: Tensor, geometry: Geometry, slots: Tensor) -> Tensor:
-    found = _find(storage, geometry, slots, conv=False)
-    return found.cursor[:, 0].masked_fill(found.faulty, -1)
-
-
-def conv_state(storage: Tensor, geometry: Geometry, slots: Tensor) -> Tensor:
-    found = _find(storage, geometry, slots, conv=True)
-    return found.finish(conv_history(found.parts.conv, geometry, found.slots, found.cursor[:, 0]))
-
-
-def state(storage: Tensor, geometry: Geometry, slots: Tensor) -> Tensor:
-    """Runs the committed rows through the forward. Each slot's other rows make a sequence without a request."""
-    found, device = _find(storage, geometry, slots, conv=False), storage.device
-    length, _, folded, stamp = found.cursor.unbind(1)
-    numbers = torch.arange(len(slots) + 1, dtype=torch.int32, device=device)
-    offsets = (numbers * geometry.rows).repeat_interleave(2)[:-1]
-    offsets[1::2] += length - folded
-
-    slot, row = found.slots[:, None], (folded[:, None] + torch.arange(geometry.rows, device=device)) % geometry.rows
-    k = found.parts.k[slot, :, row].flatten(0, 1)[None]
-    v, gates = (x[slot, :, :, row].flatten(2, 3).flatten(0, 1)[None] for x in (found.parts.v, found.parts.gates))
-    states = _unpack(found.parts.state[found.slots].flatten(1, 2), geometry).contiguous()
-    for normalize in (False, True):  # the host cannot see which each slot needs
-        wanted = numbers[:-1].where((length > folded) & ((stamp & 1) == normalize), -1)
-        wanted = torch.nn.functional.pad(wanted[:, None], (0, 1), value=-1).flatten()
-        tokens = (k, k, v, *split_gates(gates, geometry), torch.empty_like(v))
-        ops.run(Call(*tokens, 1.0, normalize, GateForm(), offsets, states, states, wanted, wanted))
-    return found.finish(states)
-
-
-def from_states(geometry: Geometry, state: Tensor, conv_state: Tensor | None) -> Tensor:
-    """Blocks [N, H, bytes] whose histories start from these states."""
-    heads = state.shape[1] // geometry.group
-    blocks = state.new_zeros((len(state), heads, geometry.size), dtype=torch.uint8)
-    views, state = parts(blocks, geometry), state.float().unflatten(1, (heads, geometry.group))
-    views.cursors[..., 3].fill_(geometry.stamp)
-    if geometry.path == "hopper":
-        from isodelta._delta.hopper.step import layout
-
-        views.state[..., : layout.state_bytes(geometry.dtype)] = layout.pack(state, geometry.dtype)
-    else:
-        plain_states(views.state, geometry).copy_(state)
-    if conv_state is not None:
-        views.conv[:, :, 1 - geometry.conv_width :] = by_head(conv_state.mT, geometry).transpose(1, 2)
-    return blocks
-
-
-def _unpack(stored: Tensor, geometry: Geometry) -> Tensor:
-    if geometry.path != "hopper":
-        return plain_states(stored, geometry)
-    from isodelta._delta.hopper.step import layout
-
-    return layout.unpack(stored[..., : layout.state_bytes(geometry.dtype)], geometry.dtype)

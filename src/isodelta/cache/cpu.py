@@ -11,7 +11,7 @@ from isodelta._conv.call import Call as ConvCall
 from isodelta._delta import cpu, ops
 from isodelta._delta.call import TILE, Call, GateForm
 from isodelta._delta.history import Cursor, Geometry, Requests
-from isodelta.cache import blocks
+from isodelta.cache import blocks, values
 from isodelta.cache.values import Move
 
 # Each is `tensor[index] = value`. All are made before the first, so that running out of memory changes no slot.
@@ -28,7 +28,7 @@ def extend(call: Call, requests: Requests, moves: list[Move]) -> None:
         call.out.zero_()
         return
     geometry, parts = requests.geometry, blocks.parts(requests.storage, requests.geometry)
-    rings = (parts.k.movedim(2, 1), parts.v.movedim(3, 1), parts.gates.movedim(3, 1))  # [slots, rows, H, ...]
+    rings = _rings(parts)
     sequences = [_with_open_rows(call, geometry, rings, move) for move in moves]
     q, k, v, gates = (torch.cat(pieces)[None] for pieces in zip(*sequences, strict=True))
     offsets = [0, *itertools.accumulate(len(rows[0]) for rows in sequences)]
@@ -61,6 +61,11 @@ def extend(call: Call, requests: Requests, moves: list[Move]) -> None:
                 writes.append((states, slot, kept[numbers[n, position]].view_as(states[slot])))
         writes += _moved_cursors(parts.cursors[:, :, blocks.owners(geometry, conv=False)], move)
     _apply(writes)
+
+
+def _rings(parts: blocks.Parts) -> tuple[Tensor, ...]:
+    """k, v and the gates as [slots, rows, H, ...]."""
+    return parts.k.movedim(2, 1), parts.v.movedim(3, 1), parts.gates.movedim(3, 1)
 
 
 def _with_open_rows(call: Call, geometry: Geometry, rings: tuple[Tensor, ...], move: Move) -> list[Tensor]:
@@ -127,6 +132,51 @@ def copy(storage: Tensor, source: Tensor, target: Tensor) -> None:
     storage[:, target[live]] = storage[:, source[live]]
 
 
-def write(storage: Tensor, slots: Tensor, contents: Tensor | None) -> None:
-    live = slots >= 0
-    storage[:, slots[live]] = 0 if contents is None else contents[live]
+def reset(storage: Tensor, slots: Tensor) -> None:
+    storage[:, slots[slots >= 0]] = 0
+
+
+def _histories(storage: Tensor, geometry: Geometry, slots: Tensor, conv: bool) -> list[tuple[int, int, Cursor]]:
+    """The number, slot and cursor of each request."""
+    found = values.read_cursors(storage, geometry, slots, conv)
+    return [(n, slot, cursor) for n, (slot, cursor) in enumerate(found) if cursor]
+
+
+def lengths(storage: Tensor, geometry: Geometry, slots: Tensor) -> Tensor:
+    found = values.read_cursors(storage, geometry, slots, conv=False)
+    return storage.new_tensor([cursor.length if cursor else 0 for _, cursor in found], dtype=torch.int32)
+
+
+def conv_state(storage: Tensor, geometry: Geometry, slots: Tensor) -> Tensor:
+    ring, lag = blocks.parts(storage, geometry).conv.movedim(2, 1), geometry.conv_width - 1
+    result = ring.new_zeros(len(slots), storage.shape[1] * geometry.conv_channels, lag)
+    for n, slot, cursor in _histories(storage, geometry, slots, conv=True):
+        rows = _rows(cursor.length - lag, cursor.length, geometry.conv_rows)
+        result[n] = blocks.by_channel(ring[slot, rows], geometry).T
+    return result
+
+
+def state(storage: Tensor, geometry: Geometry, slots: Tensor) -> Tensor:
+    """Runs each slot's committed open rows through the forward."""
+    parts = blocks.parts(storage, geometry)
+    stored, rings = blocks.plain_states(parts.state, geometry), _rings(parts)
+    result = stored.new_zeros(len(slots), *stored.shape[1:])
+    for n, slot, cursor in _histories(storage, geometry, slots, conv=False):
+        result[n] = stored[slot]
+        if cursor.length > cursor.folded:
+            k, v, gates = (ring[slot, _rows(cursor.folded, cursor.length, geometry.rows)][None] for ring in rings)
+            v, own = v.flatten(2, 3), result[n].flatten(0, 1)[None]
+            tokens = (k, k, v, *blocks.split_gates(gates.flatten(2, 3), geometry), torch.empty_like(v))
+            ops.run(Call(*tokens, 1.0, bool(cursor.stamp & 1), GateForm(), None, own, own))
+    return result.flatten(1, 2)
+
+
+def load(storage: Tensor, geometry: Geometry, slots: Tensor, state: Tensor, conv_state: Tensor | None) -> None:
+    contents = storage.new_zeros(len(slots), *storage.shape[1:])
+    parts, live = blocks.parts(contents, geometry), slots >= 0
+    parts.cursors[..., 3] = geometry.stamp
+    blocks.plain_states(parts.state, geometry).copy_(state.unflatten(1, (storage.shape[1], geometry.group)))
+    if conv_state is not None:
+        inputs = blocks.by_head(conv_state.mT, geometry).transpose(1, 2)
+        parts.conv[:, :, geometry.conv_rows - inputs.shape[2] :] = inputs
+    storage[slots[live]] = contents[live]

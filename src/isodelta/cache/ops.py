@@ -15,7 +15,7 @@ from isodelta._delta import history, validate
 from isodelta._delta import ops as delta_ops
 from isodelta._delta.call import Call, GateForm
 from isodelta._delta.history import Extend, Geometry, Requests
-from isodelta.cache import blocks, cpu, values
+from isodelta.cache import cpu, values
 
 
 def format_on(
@@ -51,6 +51,10 @@ def _late(name: str) -> ModuleType:
 
 def _bookkeeper(geometry: Geometry) -> ModuleType:
     return cpu if geometry.path == "cpu" else _late("cache.gpu.moves")
+
+
+def _historian(geometry: Geometry) -> ModuleType:
+    return cpu if geometry.path == "cpu" else _late("cache.gpu.histories")
 
 
 def _operator(schema: str, fake: Callable[..., Any] = lambda *_: None) -> Callable[[Any], Callable[..., Any]]:
@@ -127,7 +131,7 @@ def commit(storage: Tensor, format: str, *arguments: Any) -> None:
 def reset(storage: Tensor, format: str, slots: Tensor) -> None:
     if checks.values_wanted(storage):
         checks.slots("slots", slots, storage.shape[1], written=False)  # zeros agree with each other
-    _bookkeeper(geometry_of(format)).write(storage, slots, None)
+    _bookkeeper(geometry_of(format)).reset(storage, slots)
 
 
 @_operator("(Tensor(a!) storage, str format, Tensor source, Tensor target) -> ()")
@@ -143,26 +147,27 @@ def load(storage: Tensor, format: str, layer: int, slots: Tensor, state: Tensor,
     geometry = geometry_of(format)
     if checks.values_wanted(storage):
         checks.slots("slots", slots, storage.shape[1], written=True)
-    _bookkeeper(geometry).write(storage[layer : layer + 1], slots, blocks.from_states(geometry, state, conv_state))
+    _historian(geometry).load(storage[layer], geometry, slots, state, conv_state)
 
 
-def _reader(read: Callable[[Tensor, Geometry, Tensor], Tensor], conv: bool, form: Any) -> Callable[..., Tensor]:
+def _reader(name: str, conv: bool, form: Any) -> Callable[..., Tensor]:
     """`form(heads, geometry)` gives the result's dtype and its sizes for one slot."""
 
     def run(storage: Tensor, format: str, layer: int, slots: Tensor) -> Tensor:
+        geometry = geometry_of(format)
         if checks.values_wanted(storage):
             checks.slots("slots", slots, storage.shape[1], written=False)
-            values.read_cursors(storage[layer], geometry_of(format), slots, conv)
-        return read(storage[layer], geometry_of(format), slots)
+            values.read_cursors(storage[layer], geometry, slots, conv)
+        return getattr(_historian(geometry), name)(storage[layer], geometry, slots)
 
     def fake(storage: Tensor, format: str, layer: int, slots: Tensor) -> Tensor:
         dtype, *sizes = form(storage.shape[2], geometry_of(format))
         return storage.new_empty((slots.shape[0], *sizes), dtype=dtype)
 
-    run.__name__ = read.__name__
+    run.__name__ = name
     return _operator(f"({_READ}) -> Tensor", fake)(run)
 
 
-state = _reader(blocks.state, False, lambda heads, x: (torch.float32, heads * x.group, x.key_dim, x.value_dim))
-conv_state = _reader(blocks.conv_state, True, lambda heads, x: (x.dtype, heads * x.conv_channels, x.conv_width - 1))
-lengths = _reader(blocks.lengths, False, lambda *_: (torch.int32,))
+state = _reader("state", False, lambda heads, x: (torch.float32, heads * x.group, x.key_dim, x.value_dim))
+conv_state = _reader("conv_state", True, lambda heads, x: (x.dtype, heads * x.conv_channels, x.conv_width - 1))
+lengths = _reader("lengths", False, lambda *_: (torch.int32,))

@@ -33,12 +33,11 @@ def commit(
     )  # fmt: skip
 
 
-def write(storage: Tensor, slots: Tensor, contents: Tensor | None) -> None:
-    """`contents` is contiguous, [N, H, bytes], and zero by default."""
+def reset(storage: Tensor, slots: Tensor) -> None:
     layers, slot_count, heads, size = storage.shape
-    write_blocks(
+    clear_blocks(
         (len(slots) * layers * heads, 1, 1), storage, *outer_strides(storage), slot_count, heads, layers,
-        *strided(slots), contents, size, num_warps=8,
+        *strided(slots), size, num_warps=8,
     )  # fmt: skip
 
 
@@ -120,18 +119,15 @@ def move_cursors(
 
 @Launcher
 @requests.jit
-def write_blocks(
+def clear_blocks(
     storage: tl.tensor, layer_stride: tl.int64, slot_stride: tl.int64, head_stride: tl.int64, slot_count: tl.int64,
-    heads: tl.int32, layers: tl.int32, slots: tl.tensor, slots_stride: tl.int64, contents: tl.tensor | None,
-    SIZE: tl.constexpr,
+    heads: tl.int32, layers: tl.int32, slots: tl.tensor, slots_stride: tl.int64, SIZE: tl.constexpr,
 ) -> None:  # fmt: skip
     block = tl.program_id(0).to(tl.int64)
     slot = tl.load(slots + block // heads // layers * slots_stride).to(tl.int64)
     if (slot >= 0) & (slot < slot_count):
-        if contents is not None:
-            contents += block * SIZE
         storage += (block // heads % layers * layer_stride + slot * slot_stride + block % heads * head_stride) * 16
-        requests.move_bytes(storage, contents, SIZE)
+        requests.move_bytes(storage, None, SIZE)
 
 
 @Launcher

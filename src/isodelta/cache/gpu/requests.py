@@ -65,6 +65,14 @@ def snapshot_cursor(position: tl.tensor, after: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
+def conv_channel(own: tl.tensor, head: tl.tensor, heads: tl.tensor, GEOMETRY: tl.constexpr) -> tl.tensor:
+    """Where a key head's own channels lie among all of the convolution's."""
+    K: tl.constexpr = GEOMETRY.key_dim
+    for_v = 2 * K * (heads - 1) + head * (GEOMETRY.conv_channels - 2 * K)
+    return own + tl.where(own < K, head * K, tl.where(own < 2 * K, (heads + head - 1) * K, for_v))
+
+
+@triton.jit
 def move_bytes(target: tl.tensor, source: tl.tensor | None, SIZE: tl.constexpr) -> None:
     """Without a source, zeros."""
     for first in range(0, SIZE // 4, WORDS):

@@ -89,6 +89,33 @@ def _copy_rows(
 
 
 @triton.jit
+def rings_of(block: tl.tensor, dtype: tl.constexpr, GEOMETRY: tl.constexpr) -> tl.tuple:
+    k, v, kept_gates = block + GEOMETRY.k_at, block + GEOMETRY.v_at, block + GEOMETRY.gates_at
+    return typed(k, dtype), typed(v, dtype), typed(kept_gates, tl.float32)
+
+
+@triton.jit
+def lay_out(
+    targets: tl.tuple, token: tl.tensor, heads: tl.tensor, head: tl.tensor, rings: tl.tuple, folded: tl.tensor,
+    count: tl.tensor, GEOMETRY: tl.constexpr,
+) -> None:  # fmt: skip
+    """A block's first `count` open rows go to contiguous q, k, v and gates, from `token` on."""
+    K: tl.constexpr = GEOMETRY.key_dim
+    V: tl.constexpr = GEOMETRY.value_dim
+    WIDTH: tl.constexpr = GEOMETRY.gate_width
+    for first in range(0, count, ROWS):
+        i = first + tl.arange(0, ROWS)
+        ring, to = (folded + i) % GEOMETRY.rows, (token + i) * heads + head
+        if targets[0] is not None:  # their outputs are dropped, but their queries must not be left to chance
+            _copy_rows(targets[0], to * K, targets[0], to * K, i < count, False, 0, K)
+        _copy_rows(targets[1], to * K, rings[0], ring * K, i < count, True, 0, K)
+        for member in range(GEOMETRY.group):
+            at, place = member * GEOMETRY.rows + ring, to * GEOMETRY.group + member
+            _copy_rows(targets[2], place * V, rings[1], at * V, i < count, True, 0, V)
+            _copy_rows(targets[3], place * WIDTH, rings[2], at * WIDTH, i < count, True, 0, WIDTH)
+
+
+@triton.jit
 def _take(
     targets: tl.tuple, k_at: tl.tensor, at: tl.tensor, step: tl.tensor, inputs: tl.tuple, form: tl.tuple,
     row: tl.tensor, token: tl.tensor, head: tl.tensor, live: tl.tensor, GEOMETRY: tl.constexpr,
@@ -153,9 +180,7 @@ def gather(
 ) -> None:  # fmt: skip
     """A program takes one key head of one sequence, and does all to its block but to fold the state."""
     K: tl.constexpr = GEOMETRY.key_dim
-    V: tl.constexpr = GEOMETRY.value_dim
     GROUP: tl.constexpr = GEOMETRY.group
-    WIDTH: tl.constexpr = GEOMETRY.gate_width
     n, head = (tl.program_id(0) // heads).to(tl.int64), tl.program_id(0) % heads
     row, start, length = n, n * 0, tokens
     if cu_seqlens is not None:
@@ -202,21 +227,8 @@ def gather(
     if live == 0:
         return
 
-    # The open rows. Their outputs are dropped, but their queries must not be left to chance.
-    rings = (
-        typed(block + GEOMETRY.k_at, k.dtype.element_ty),
-        typed(block + GEOMETRY.v_at, k.dtype.element_ty),
-        typed(block + GEOMETRY.gates_at, tl.float32),
-    )
-    for first in range(0, stored, ROWS):
-        i = first + tl.arange(0, ROWS)
-        ring, to = (folded + i) % GEOMETRY.rows, (n * room + i) * heads + head
-        _copy_rows(all_q, to * K, all_q, to * K, i < stored, False, 0, K)
-        _copy_rows(all_k, to * K, rings[0], ring * K, i < stored, True, 0, K)
-        for member in range(GROUP):
-            at, place = member * GEOMETRY.rows + ring, to * GROUP + member
-            _copy_rows(all_v, place * V, rings[1], at * V, i < stored, True, 0, V)
-            _copy_rows(all_gates, place * WIDTH, rings[2], at * WIDTH, i < stored, True, 0, WIDTH)
+    rings = rings_of(block, k.dtype.element_ty, GEOMETRY)
+    lay_out((all_q, all_k, all_v, all_gates), n * room, heads, head, rings, folded, stored, GEOMETRY)
 
     # The head.
     inputs = (
