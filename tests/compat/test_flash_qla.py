@@ -60,6 +60,27 @@ def test_backward(problem):
         assert relative_error(actual, exact) < 2 * BOUNDS[x.v.dtype]
 
 
+def test_repeated_calls_agree(problem):
+    """The later ones are replayed, into memory that held NaN."""
+    x, states, offsets = problem
+    options, results = {"initial_state": states, "cu_seqlens": offsets, "state_v_first": True}, []
+    for _ in range(4):
+        sums, inverses, o, _, final, _ = flash_qla.chunk_gated_delta_rule_fwd(*x, **options)
+        grads = flash_qla.chunk_gated_delta_rule_bwd(*x[:3], sums, x.beta, inverses, o, final, **options)
+        made = (
+            sums,
+            inverses,
+            o,
+            final,
+            *grads,
+            *flash_qla.chunk_gated_delta_rule(*x, None, states, True, True, offsets, state_v_first=True),
+        )
+        results.append([y.clone() for y in made])
+        for y in made:
+            y.fill_(torch.nan)
+    assert_all_same(results[-1], results[0])
+
+
 def test_no_state_and_bad_input(model):
     x = model.tokens(5)
     sums, inverses, o, *_ = flash_qla.chunk_gated_delta_rule_fwd(*x._replace(k=x.k / 16))
@@ -95,5 +116,6 @@ def test_the_kernel_compiles(target):
 
     k, g = torch.empty(1, 70, 2, 128, dtype=torch.bfloat16), torch.empty(1, 70, 4)
     with compiling_for(target) as kernels:
-        terms.write(k, g, g, None, g, k)
-    assert [kernel.name for kernel in kernels] == ["plan", "tile_terms"]
+        terms.write(k, g, g, torch.tensor([0, 70]), g, k)
+        terms.gates_of(g, None)
+    assert [kernel.name for kernel in kernels] == ["plan", "tile_terms", "clear_ends", "plan", "tile_gates"]

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from isodelta._core import checks
+from isodelta._core import checks, library, plans
 from isodelta._delta import api, ops, terms
 from isodelta._delta.call import TILE, GateForm
 from isodelta._delta.pool import Batch
@@ -12,6 +12,7 @@ from isodelta.compat import _chunks, _options, _parallel
 __all__ = ["chunk_gated_delta_rule", "chunk_gated_delta_rule_bwd", "chunk_gated_delta_rule_fwd"]
 
 
+@plans.planned
 def chunk_gated_delta_rule(
     q: Tensor,
     k: Tensor,
@@ -40,6 +41,7 @@ def chunk_gated_delta_rule(
     return api.apply(*tokens, *options, cu_seqlens, *states)
 
 
+@plans.planned
 def chunk_gated_delta_rule_fwd(
     q: Tensor,
     k: Tensor,
@@ -75,10 +77,11 @@ def chunk_gated_delta_rule_fwd(
     chunks = _chunks.count(batch, None)
     h = batch.new_states(v.shape[0] * chunks, k.dtype) if output_h else None
     batch.prefill(o, initial_state, final, kept=h)
-    sums, inverses = terms.sums_and_inverses(k.detach(), g.detach(), beta.detach(), cu_seqlens)
+    sums, inverses = terms.sums_and_inverses(k, g, beta, cu_seqlens)
     return sums, inverses, batch.guarded(o), None if h is None else h.unflatten(0, (v.shape[0], chunks)), final, None
 
 
+@plans.planned
 def chunk_gated_delta_rule_bwd(
     q: Tensor,
     k: Tensor,
@@ -116,7 +119,8 @@ def chunk_gated_delta_rule_bwd(
         initial = None if initial_state is None else initial_state.float()
         tensors = (q, k, v, terms.gates_of(g, cu_seqlens), beta, cu_seqlens, initial, None, None)
         if cp_context is None:
-            grads = ops.backward_op(*tensors, None, None, batch.scale, False, state_v_first, do, dht)
+            backward = ops.backward_op if library.needs_dispatch(*tensors, do, dht) else ops.backward
+            grads = backward(*tensors, None, None, batch.scale, False, state_v_first, do, dht)
         else:
             grads = _parallel.gradients(cp_context, tensors[:5], initial, batch.scale, state_v_first, do, dht)
     d_q, d_k, d_v, d_g, d_beta, d_initial = grads[:6]

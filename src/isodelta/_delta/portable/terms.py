@@ -1,5 +1,6 @@
 """`terms` on a GPU."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -51,14 +52,52 @@ def tile_terms(
     tl.store(inverses + place[:, None] * TILE + token[None, :], inverse.to(k.dtype.element_ty), live[:, None])
 
 
-_tile_terms = Launcher(tile_terms)
+@triton.jit(do_not_specialize=range(4))
+def clear_ends(sequences: tl.tensor, sums: tl.tensor, inverses: tl.tensor, v_heads: tl.int64) -> None:
+    """The rows outside every sequence. `sequences` are the plan's last two records."""
+    _, start, size, _, _, _ = plan.load_sequence(sequences, tl.program_id(1))
+    for first in range(tl.program_id(0) * TILE, size * v_heads, tl.num_programs(0) * TILE):
+        i = first + tl.arange(0, TILE)
+        place, live = start * v_heads + i, i < size * v_heads
+        tl.store(sums + place, 0.0, live)
+        tl.store(inverses + place[:, None] * TILE + tl.arange(0, TILE)[None, :], 0.0, live[:, None])
+
+
+@triton.jit(do_not_specialize=range(8))
+def tile_gates(
+    sums: tl.tensor, g: tl.tensor, tile_table: tl.tensor, sums_row: tl.int64, sums_token: tl.int64, sums_head: tl.int64,
+    length: tl.int64, v_heads: tl.int32,
+) -> None:  # fmt: skip
+    row, start, tokens = plan.load_tile(tile_table, tl.program_id(0))
+    token = tl.arange(0, TILE)[:, None]
+    for first in range(0, v_heads, 32):
+        head = first + tl.arange(0, 32)[None, :]
+        live = (token < tokens) & (head < v_heads)
+        at = sums + row * sums_row + (start + token) * sums_token + head * sums_head
+        difference = tl.load(at, live).to(tl.float32) - tl.load(at - sums_token, live & (token > 0), 0.0).to(tl.float32)
+        tl.store(g + (row * length + start + token) * v_heads + head, difference, live)
+
+
+_tile_terms, _clear_ends, _tile_gates = map(Launcher, (tile_terms, clear_ends, tile_gates))
+
+
+def _plan(g: Tensor, cu_seqlens: Tensor | None) -> tuple[Tensor, Tensor]:
+    return forward.make_plan(Call(g, g, g, g, g, g, 1.0, False, GateForm(), cu_seqlens))
 
 
 def write(k: Tensor, g: Tensor, beta: Tensor, cu_seqlens: Tensor | None, sums: Tensor, inverses: Tensor) -> None:
     k, v_heads = forward.readable(k), g.shape[2]
-    _, tile_table = forward.make_plan(Call(k, k, k, g, beta, k, 1.0, False, GateForm(), cu_seqlens))
+    sequence_table, tile_table = _plan(g, cu_seqlens)
     _tile_terms(
         (len(tile_table) * v_heads, 1, 1),
         *(k, g, beta, sums, inverses, tile_table, *forward.row_strides(k), *g.stride(), *beta.stride()),
         *(k.shape[1], v_heads, v_heads // k.shape[2], k.shape[3]),
     )
+    if cu_seqlens is not None:
+        _clear_ends((128, 2, 1), sequence_table[-2:], sums, inverses, v_heads)
+
+
+def gates_of(sums: Tensor, cu_seqlens: Tensor | None) -> Tensor:
+    g, (_, tile_table) = sums.new_empty(sums.shape, dtype=torch.float32), _plan(sums, cu_seqlens)
+    _tile_gates((len(tile_table), 1, 1), sums, g, tile_table, *sums.stride(), *sums.shape[1:])
+    return g
