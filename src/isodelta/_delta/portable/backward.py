@@ -65,6 +65,7 @@ def backward(call: Call, grads: Grads, tuned: Tuned | None = None, rewinding: bo
         *(key_dim, value_dim, blocks.width, blocks.stages),
         num_warps=blocks.warps,
         num_stages=1,
+        **config.registers(gpu, q.dtype, key_dim),
     )
     if rewinding:
         return

@@ -44,6 +44,11 @@ def prepare(gpu: Gpu, dtype: torch.dtype) -> dict[str, int]:
     return {"num_stages": 1} | ({"maxnreg": 168} if gpu.generation and dtype != torch.float32 else {})
 
 
+def registers(gpu: Gpu, dtype: torch.dtype, key_dim: int) -> dict[str, int]:
+    """For a kernel that holds a state and may spill. Without a limit, ptxas can give up and use only 32 registers."""
+    return {"maxnreg": 255} if gpu.generation and (dtype == torch.float32 or key_dim > 128) else {}
+
+
 def level_stages(gpu: Gpu, dtype: torch.dtype) -> int:
     """For KDA's prepare."""
     return 2 if gpu.generation and dtype != torch.float32 else 1

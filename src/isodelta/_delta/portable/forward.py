@@ -77,6 +77,7 @@ def allocated(call: Call, short: bool = False) -> Callable[[], None]:
                 *(key_dim, value_dim, blocks.width, 1 if short else blocks.stages),
                 num_warps=blocks.warps,
                 num_stages=1,
+                **config.registers(gpu, q.dtype, key_dim),
                 **overlap,
                 claim=gpu.shared_bytes if overlap else 0,  # a block of `prepare` on its SM would slow it
             )
