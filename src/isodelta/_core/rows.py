@@ -1,8 +1,9 @@
 """What the row operators share on the host: reading views in place, and CPU arithmetic that ignores position."""
 
 import contextlib
+import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 from isodelta._core import library, plans
 
 PAIRWISE_CHUNK = 4096  # columns; on a GPU a wider row's sum is the chain of its chunks' pairwise sums
+BLOCK = 2**19  # elements at most for each CPU thread, so that their fp32 temporaries stay in cache
 VECTOR = 8  # elements in the widest load of a 16-bit type
 
 
@@ -93,6 +95,19 @@ def _tensors(inputs: tuple[Any, ...]) -> list[Tensor]:
     return [x for x in inputs if isinstance(x, Tensor)]
 
 
+def fitting(size: int) -> int:
+    """How many pieces of `size` elements make a block on the CPU. It is a power of two, and must affect no bit."""
+    return power_of_two(BLOCK * torch.get_num_threads() // max(2 * size, 1))
+
+
+def blocks(shape: Sequence[int]) -> Iterator[tuple[slice, ...]]:
+    """Indices that cut a tensor into blocks of whole rows, in order."""
+    steps = [fitting(math.prod(shape[axis + 1 :])) for axis in range(len(shape) - 1)]
+    return itertools.product(
+        *([slice(i, i + step) for i in range(0, n, step)] for n, step in zip(shape, steps, strict=False))
+    )
+
+
 def pairwise_sum(x: Tensor) -> Tensor:
     """[..., n] -> [..., 1], adding neighbours level by level. `torch.sum`'s order follows shape and threads."""
     while x.shape[-1] != 1:
@@ -105,12 +120,12 @@ def pairwise_sum(x: Tensor) -> Tensor:
 
 def inverse_root(x: Tensor, divisor: int, eps: float) -> Tensor:
     """1 / sqrt(sum(x^2) / divisor + eps), for a contiguous fp32 x."""
-    return 1 / (pairwise_sum(x * x) / divisor + eps).sqrt()
+    return pairwise_sum(x * x).div_(divisor).add_(eps).sqrt_().reciprocal_()
 
 
 def sigmoid(x: Tensor) -> Tensor:
     """`torch.sigmoid` rounds the elements that fill a vector register differently from those left over."""
-    return 1 / (1 + x.neg().exp())
+    return (1 + x.neg().exp_()).reciprocal_()
 
 
 def plain_fp32() -> contextlib.AbstractContextManager[None]:

@@ -9,8 +9,9 @@ from isodelta._core import rows
 
 
 def _spread(t: Tensor, h: Tensor, w: Tensor) -> Tensor:
-    """Three axes' tables as one, [frames, height, width, 1, pairs]."""
+    """Three axes' tables as one, [frames, height, width, 1, 2 pairs]: each entry twice."""
     grid = (len(t), len(h), len(w), -1)
+    t, h, w = (torch.stack((x, x), 2).flatten(1) for x in (t, h, w))
     return torch.cat([t[:, None, None].expand(grid), h[:, None].expand(grid), w.expand(grid)], 3)[:, :, :, None]
 
 
@@ -30,13 +31,22 @@ def rotate(
     if transposed:
         sin = -sin
     for x, weight, scale, out in ((q, q_weight, q_scale, q_out), (k, k_weight, None, k_out)):
-        if weight is not None:
-            wide = x.contiguous().float()
-            x = (wide * rows.inverse_root(wide, x.shape[-1], eps) * weight.float()).to(x.dtype)
-        if scale is not None and not transposed:
-            x = x * scale
-        even, odd = x[..., 0::2].float(), x[..., 1::2].float()
-        out[..., 0::2] = even * cos - odd * sin
-        out[..., 1::2] = even * sin + odd * cos
-        if scale is not None and transposed:
-            out *= scale
+        for at in rows.blocks((*x.shape[:4], x.shape[4] * x.shape[5])):
+            block = x[at]
+            if weight is not None:
+                wide = block.contiguous().float()
+                block = (wide * rows.inverse_root(wide, x.shape[-1], eps) * weight.float()).to(x.dtype)
+            if scale is not None and not transposed:
+                block = block * scale
+            _turn(block, cos[at[1:]], sin[at[1:]], turned := out[at])
+            if scale is not None and transposed:
+                turned *= scale
+
+
+def _turn(x: Tensor, cos: Tensor, sin: Tensor, out: Tensor) -> None:
+    """The tables have an entry for each element, since only products of whole rows are vectorised."""
+    wide = x.contiguous().float()
+    turned, across = wide * cos, wide * sin
+    turned[..., 0::2].sub_(across[..., 1::2])
+    turned[..., 1::2].add_(across[..., 0::2])
+    out.copy_(turned)
