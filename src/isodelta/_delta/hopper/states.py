@@ -56,7 +56,7 @@ def _locate(pool: Pool, slot: gl.tensor, head: gl.tensor, half: gl.tensor) -> gl
 
 
 @gluon.jit
-def load_plain(pool: Pool, slot: gl.tensor, head: gl.tensor, half: gl.tensor) -> gl.tensor:
+def _load(pool: Pool, slot: gl.tensor, head: gl.tensor, half: gl.tensor) -> gl.tensor:
     pointers, aligned = _locate(pool, slot, head, half)
     if pool.key_stride == 1 and pool.value_stride % 4 == 0 and aligned:
         state = ptx.load_global(pointers, True).to(gl.float32)
@@ -81,7 +81,7 @@ def _store_fours(pointers: gl.tensor, x: gl.tensor) -> None:
 
 
 @gluon.jit
-def store_plain(pool: Pool, slot: gl.tensor, head: gl.tensor, half: gl.tensor, state: gl.tensor) -> None:
+def _store(pool: Pool, slot: gl.tensor, head: gl.tensor, half: gl.tensor, state: gl.tensor) -> None:
     pointers, aligned = _locate(pool, slot, head, half)
     if pool.key_stride == 1 and pool.value_stride % 4 == 0 and aligned:
         if pool.pointer.dtype.element_ty == gl.float32:
@@ -129,7 +129,7 @@ def load_state(states: States, stretch: Stretch, piece: Piece, half: gl.tensor) 
         if piece.status == LIVE:
             slots = stretch.batch.initial_slots
             slot = piece.sequence if slots is None else index(slots.indices, piece.sequence)
-            state = load_plain(states.initial, slot, piece.head, half)
+            state = _load(states.initial, slot, piece.head, half)
     return state
 
 
@@ -148,7 +148,7 @@ def store_state(states: States, stretch: Stretch, piece: Piece, half: gl.tensor,
             slot = index(stretch.batch.final_slots.indices, piece.sequence)
             wanted = (piece.status == LIVE) & (slot >= 0)
         if wanted:
-            store_plain(states.final, slot, piece.head, half, state)
+            _store(states.final, slot, piece.head, half, state)
 
 
 @gluon.jit
@@ -163,4 +163,19 @@ def store_checkpoint(states: States, piece: Piece, half: gl.tensor, token: gl.te
         if piece.status == LIVE:
             row = index(states.checkpoint_rows.indices, (token >> 6) + piece.sequence)
             if (row >= 0) & (row < states.checkpoint_rows.limit):
-                store_plain(states.checkpoints, row, piece.head, half, state)
+                _store(states.checkpoints, row, piece.head, half, state)
+
+
+@gluon.jit
+def convert(
+    pool: Pool, place: gl.tuple, at: gl.tensor, exists: gl.tensor, filler: gl.tensor, INWARD: gl.constexpr,
+    dtype: gl.constexpr,
+) -> None:  # fmt: skip
+    """Between the pool's (row, head, half) and a slot's state. Outward, one that does not exist gives `filler`."""
+    if not INWARD:
+        state = gl.zeros([64, 128], gl.float32, BLOCK) + filler
+        if exists:
+            state = stored.load(at, place[2], dtype)
+        _store(pool, *place, state)
+    elif exists:
+        stored.store(at, place[2], _load(pool, *place), dtype)

@@ -8,8 +8,6 @@ from triton.experimental.gluon import language as gl
 from isodelta._core.launch import Launcher
 from isodelta._delta.history import Geometry
 from isodelta._delta.hopper import states
-from isodelta._delta.hopper.fragments import BLOCK
-from isodelta._delta.hopper.step import stored
 
 
 def move(storage: Tensor, geometry: Geometry, slots: Tensor, plain: Tensor, inward: bool) -> None:
@@ -35,10 +33,4 @@ def convert_states(
     at = storage.to(gl.int64) + slot * slot_stride + head // GROUP * head_stride + STATE_AT + head % GROUP * STATE_BYTES
     pool = states.Pool(plain, plain_row, plain_head, KEY_STRIDE, VALUE_STRIDE)
     exists = (slot >= 0) & (slot < slot_count)
-    if not INWARD:
-        state = gl.zeros([64, 128], gl.float32, BLOCK) + gl.where(slot < 0, 0.0, float("nan"))
-        if exists:
-            state = stored.load(at, half, DTYPE)
-        states.store_plain(pool, n, head, half, state)
-    elif exists:
-        stored.store(at, half, states.load_plain(pool, n, head, half), DTYPE)
+    states.convert(pool, (n, head, half), at, exists, gl.where(slot < 0, 0.0, float("nan")), INWARD, DTYPE)
