@@ -26,7 +26,8 @@ def test_products_overlap_and_nothing_spills(dtype, monkeypatch, capsys):
         x, x, x, gate, gate, x, 1.0, plain, GateForm() if plain else GateForm(gate[0, 0], gate[0, 0], None, 1.0)
     )
     variants = host.variants(*host.arguments(3, *forward.describe(call, forward.tensors_of(call))))
-    for variant in (*variants, driver.Variant.of(scan.gated_delta_scan, host.scan_arguments(1, 1, 128, plain))):
+    scanning = host.scan_arguments(1, 1, 128, plain, None if plain else (2**15, 2**14, 1, 128))
+    for variant in (*variants, driver.Variant.of(scan.gated_delta_scan, scanning)):
         compiled, log = variant.compile(1), capsys.readouterr().out
         assert " 0 bytes spill stores" in log and not re.findall(r".*(?:C75\d\d|warning).*", log)
         assert compiled.metadata.shared == 4 and not re.findall(r"\bbar(?:rier)?\.sync\s+0", compiled.asm["ptx"])

@@ -10,7 +10,6 @@ from isodelta._delta.call import TILE, Call
 from isodelta._delta.hopper import driver, forward
 from isodelta._delta.hopper.driver import Constant, Pointer
 from isodelta._delta.hopper.maps import compose, jobs, reach, records, scan
-from isodelta._delta.hopper.states import Pool
 
 
 def maps(call: Call, spans: Tensor, longest: int, result: Tensor, meanwhile: Call | None = None) -> None:
@@ -54,7 +53,8 @@ def _plan_scan(
 def scan_arguments(matrices: int, chains: int, width: int, back: bool, strides: Any = None) -> tuple[Any, ...]:
     halves = driver.TensorMap(0, 4 * 128, (256, 128, matrices, 1, 1), (4 * 256, *[4 * 128 * 256] * 3))  # of M's floats
     tensors = Pointer(0, torch.float32), Pointer(1, torch.int32), Pointer(2, torch.float32)
-    return halves, *tensors, strides and Pool(Pointer(3, torch.float32), *strides), chains, width, Constant(back)
+    starts = strides and forward.as_pool(forward.Form(Pointer(3, torch.float32), (), strides))
+    return halves, *tensors, starts, chains, width, Constant(back)
 
 
 def _processors(device: int) -> int:
