@@ -92,8 +92,6 @@ def of_cache(cache: StateCache, index_dtypes: Dtypes) -> Iterator[Example]:
         yield from (partial(cache.copy, none, none), partial(cache.reset, none))
         yield from (partial(cache.load, none, state), partial(cache.state, none), partial(cache.lengths, none))
         if cache.conv_width is not None:
-            yield partial(_reload, cache, none, state)
-
-
-def _reload(cache: StateCache, slots: Tensor, state: Tensor) -> None:
-    cache.load(slots, state, conv_state=cache.conv_state(slots))
+            channels = 2 * cache.heads * cache.key_dim + cache.v_heads * cache.value_dim
+            inputs = state.new_zeros(1, channels, cache.conv_width - 1)
+            yield from (partial(cache.load, none, state, conv_state=inputs), partial(cache.conv_state, none))
