@@ -75,7 +75,7 @@ def test_an_enabled_model_is_run_dense_and_packed_under_the_callers_autocast(mon
 
     def spy(call, *rest):
         seen.add((call.q.dtype, call.cu_seqlens is not None))
-        run(call, *rest)
+        return run(call, *rest)
 
     monkeypatch.setattr(ops, "run", spy)
     with torch.autocast("cpu", torch.bfloat16):
