@@ -368,7 +368,7 @@ def forward(steps: Steps) -> None:
         options["launch_pdl"] = True
         if one_token and layout == (False, 2) and bits == 7:  # a few registers less let an SM hold more programs
             options["maxnreg"] = 64 if steps.cu_seqlens is None else 80
-        elif one_token and layout == (True, 2) and bits == 7 and steps.cu_seqlens is None:
+        elif one_token and layout[0] and bits == 7 and steps.cu_seqlens is None:
             options["maxnreg"] = 128
     by_step = snapshots is not None and snapshots.ndim == 5
     programs = sequences * v_heads * -(-value_dim // rows)
