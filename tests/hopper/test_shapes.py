@@ -8,7 +8,7 @@ import pytest
 import torch
 from compare import assert_same_bits
 from delta.cases import Kind, assert_accurate, assert_same_results, offsets_of, run
-from delta.test_slots import call_on_pool
+from delta.test_slots import call, call_on_pool
 
 pytest.importorskip("triton")
 
@@ -69,6 +69,26 @@ def test_every_shape_and_cut_gives_the_same_bits(tuned, monkeypatch):
     for blocks, team_size, teams in itertools.product(shapes.PACE, (1, 2), (1, 3, 7, 15, 150)):
         force(monkeypatch, blocks, team_size, teams)
         assert_same_results(run(x, offsets, states), expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shift", [0, 3])
+def test_every_shape_leaves_the_same_narrow_checkpoints(tuned, shift, monkeypatch):
+    """V first and at any alignment, where a cluster of four uses its outbox. The fourth sequence is padding."""
+    offsets = offsets_of([700, 37, 0, 130, 64, 300])
+    x, start, entries = tuned.tokens(offsets[-1]), tuned.states(6), offsets[-1] // 64 + 6
+    rows = torch.randperm(entries).tolist()
+    rows[1], rows[-2] = -1, entries
+    states = {"initial": start, "initial_slots": tuned.indices([0, 1, 2, -1, 4, 5])}
+    states["checkpoint_rows"] = tuned.indices(rows)
+    expected = tuned.states(entries).mT
+    before = torch.cat([x.v.new_ones(shift), expected.mT.flatten().to(tuned.dtype)])
+    call(x, offsets, checkpoints=expected, **states)
+    for blocks, teams in itertools.product((1, 2, 4), (1, 3, 7, 30)):
+        force(monkeypatch, blocks, 1, teams)
+        kept = before.clone()[shift:].view(expected.shape).mT
+        call(x, offsets, checkpoints=kept, **states)
+        assert_same_bits(kept, expected.to(tuned.dtype))
 
 
 @pytest.mark.gpu

@@ -23,6 +23,7 @@ RELEASED = gl.constexpr(6)  # all chains are through with the tile
 
 # Rings of buffers, and single ones, in the order in which they lie.
 KEYS, QUERIES, VALUES, RECORDS, GATES, _VECTORS, _BARRIERS, _END = map(gl.constexpr, range(8))
+PITCH = gl.constexpr(256 + 16)  # bytes for a row of the outbox, which follows those in a cluster of four
 
 
 @gluon.constexpr_function
@@ -78,7 +79,7 @@ def _start(ring: int, blocks: int) -> int:
 
 
 def total_size(blocks: int) -> int:
-    return _start(_END.value, blocks)
+    return _start(_END.value, blocks) + 64 * PITCH.value * (blocks == 4)
 
 
 @gluon.jit
@@ -110,6 +111,11 @@ def record_distances(blocks: int) -> tuple[int, int]:
 @gluon.jit
 def vectors_at(preparer: gl.tensor, BLOCKS: gl.constexpr) -> gl.tensor:
     return _entry(_VECTORS, preparer, BLOCKS)
+
+
+@gluon.jit
+def outbox() -> gl.tensor:
+    return ptx.shared(_start(_END, 4))
 
 
 @gluon.jit

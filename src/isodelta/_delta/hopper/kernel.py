@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from isodelta._delta.hopper import buffers, chain, copies, mma, prepare, ptx, stacked
+from isodelta._delta.hopper import buffers, chain, copies, mma, outbox, prepare, ptx, stacked
 from isodelta._delta.hopper.buffers import GATES, KDA, KEYED, KEYS, PREPARED, QUERIES, READY, RELEASED, VALUES
 from isodelta._delta.hopper.copies import Gates, PerToken
 from isodelta._delta.hopper.fragments import MATRIX, narrow
@@ -91,7 +91,10 @@ def _run_steps(
         for turn in range(first, end, len(EMITS)):
             for i in gl.static_range(len(EMITS)):
                 t = turn + i
-                store_checkpoint(states, piece, half, piece.start + 64 * (t - first), state)
+                if outbox.serves(states, BLOCKS):
+                    outbox.post(states, state)
+                else:
+                    store_checkpoint(states, piece, half, piece.start + 64 * (t - first), state)
                 tile = tile_inputs(t, half, BLOCKS)
                 if LEAN:
                     s = narrow(state, dtype)
@@ -296,4 +299,6 @@ def gated_delta_forward(
         else:
             ptx.yield_registers(_registers(BLOCKS)[2])
             _run_copies(warp, stretch, states, out, gates, group, BLOCKS)
+            if outbox.serves(states, BLOCKS) and (warp < 8) & copies.chains(BLOCKS):
+                outbox.carry(stretch, states)
     leave(warp, BLOCKS)

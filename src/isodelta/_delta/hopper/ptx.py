@@ -275,6 +275,15 @@ def store_shared(address: gl.tensor, x: gl.tensor) -> None:
 
 
 @gluon.jit
+def copy_out(source: gl.tensor, target: gl.tensor) -> None:
+    """Sixteen bytes of shared memory, to global memory."""
+    text: gl.constexpr = (
+        "{ .reg .b32 x<4>; ld.shared.v4.b32 {x0, x1, x2, x3}, [$1]; st.global.v4.b32 [$2], {x0, x1, x2, x3}; }"
+    )
+    do(text, ",r,l", (source, target))
+
+
+@gluon.jit
 def scale_row(address: gl.tensor, factor: gl.tensor) -> None:
     """Multiply 64 fp16 values in shared memory. The loop stays rolled, for a warp with few registers."""
     text: gl.constexpr = """{ .reg .b32 a, b, c, d, f, i, at; .reg .pred p; mov.b32 f, {$2, $2}; mov.b32 i, 0;

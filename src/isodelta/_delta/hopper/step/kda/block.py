@@ -163,7 +163,7 @@ def _store_output(out: PerToken, block: Block, o: gl.tuple, r: gl.tuple) -> None
     if (block.first + token >= job.start) & (block.first + token < job.stop):
         target = job.out + 2 * (block.first + token - job.start) * out.token_stride + (thread & 96) + 16 * (thread & 1)
         for half in gl.static_range(2):
-            notes.copy_out(own + 80 * token + 16 * (thread & 1) + 32 * half, target + 128 * half)
+            ptx.copy_out(own + 80 * token + 16 * (thread & 1) + 32 * half, target + 128 * half)
 
 
 @gluon.jit
@@ -172,8 +172,8 @@ def _prefetch_rest(block: Block, completes: gl.tensor, folds: gl.tensor, storage
     job = recall()
     to_l2(notes.locate(job, storage) + notes.NEXT, notes.PER_BLOCK * (block.index & 1))
     to_l2(notes.locate(job, storage) + notes.FAR, notes.PER_BLOCK * (block.index & 2))
-    to_l2(notes.locate(job, storage) + notes.RESIDUALS, notes.PER_BLOCK * block.index)
     to_l2(job.state, gl.to_tensor(ROUNDED * CHUNK))
+    to_l2(notes.locate(job, storage) + notes.RESIDUALS, notes.PER_BLOCK * block.index)
     if folds | (completes & (block.index == 1)):
         prefetch.rings(job, storage, gather.first_row(block, storage), 16 * block.index, 2)
         to_l2(job.state + ROUNDED * CHUNK, gl.where(folds, storage.state_bytes - notes.SIZE - ROUNDED * CHUNK, 0))

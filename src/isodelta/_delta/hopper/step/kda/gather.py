@@ -9,7 +9,6 @@ from isodelta._delta.hopper.kda import prepare
 from isodelta._delta.hopper.ptx import shared
 from isodelta._delta.hopper.step import rows
 from isodelta._delta.hopper.step.kda import gates as ring
-from isodelta._delta.hopper.step.kda import notes
 from isodelta._delta.hopper.step.kda.places import AGAIN, KEYS, LOGS, QUERIES, VALUES, VECTORS, Block
 from isodelta._delta.hopper.step.requests import THIS, Job, Tokens
 from isodelta._delta.hopper.step.stored import Storage
@@ -100,6 +99,6 @@ def keep(block: Block, job: Job, storage: Storage, thread: gl.tensor) -> None:
     for position in range(first + (thread >> 4), gl.where(job.crowded == 0, stop, 0), 2):
         ptx.keep_rolled()
         place, offset = shared(0) + rows.in_tile(position & 15, thread & 15), rows.in_ring(job, storage, position)
-        notes.copy_out(place + VALUES, job.v + offset)
+        ptx.copy_out(place + VALUES, job.v + offset)
         if job.writer == THIS:
-            notes.copy_out(place + KEYS, job.k + offset)
+            ptx.copy_out(place + KEYS, job.k + offset)

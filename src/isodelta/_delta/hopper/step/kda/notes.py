@@ -65,25 +65,16 @@ def keep_solved(noted: gl.tensor, block: gl.tensor, dtype: gl.constexpr) -> None
     lane = ptx.thread_here() & 31
     place = 256 * (lane >> 2) + 64 * block + 16 * (lane & 3)
     if place < _vector_bytes(dtype):
-        copy_out(shared(places.VECTORS) + 256 + place, noted + place)
+        ptx.copy_out(shared(places.VECTORS) + 256 + place, noted + place)
     for j in range(-1, block + 1):
         ptx.keep_rolled()
         place = gl.where(j < 0, total_at(block), 2048 * block + 512 * j) + 16 * lane
-        copy_out(shared(places.IMAGE) + place, noted + (IMAGE + place))
+        ptx.copy_out(shared(places.IMAGE) + place, noted + (IMAGE + place))
 
 
 @gluon.jit
 def keep_count(noted: gl.tensor, count: gl.tensor) -> None:
     ptx.do("st.global.b32 [$1], $2;", ",l,r", (noted + _COUNT, count))
-
-
-@gluon.jit
-def copy_out(source: gl.tensor, target: gl.tensor) -> None:
-    """Sixteen bytes of shared memory."""
-    text: gl.constexpr = (
-        "{ .reg .b32 x<4>; ld.shared.v4.b32 {x0, x1, x2, x3}, [$1]; st.global.v4.b32 [$2], {x0, x1, x2, x3}; }"
-    )
-    ptx.do(text, ",r,l", (source, target))
 
 
 @gluon.jit
