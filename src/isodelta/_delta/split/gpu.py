@@ -26,9 +26,8 @@ def measure(batch: tl.tuple, rule: tl.tuple, n: tl.tensor) -> tuple[tl.tensor, .
         end = tl.load(given + (n + 1) * stride, n < good, -1).to(tl.int32)
     size = tl.maximum(end - start, 0)
     pieces = tl.where(size >= ample, pieces, (pieces + 1) // 2)
-    unit = tl.where(lead > 0, 2 * TILE, TILE)
-    step = tl.maximum(least, tl.cdiv(16 * tl.cdiv(size, unit), 16 * pieces + lead) * unit)
-    opening = tl.where(lead > 0, tl.cdiv(step // unit * lead, 16) * unit, step)
+    step = tl.maximum(least, tl.cdiv(16 * tl.cdiv(size, TILE), 16 * pieces + lead) * TILE)
+    opening = tl.cdiv(step // TILE * tl.where(lead > 0, lead, 16), 16) * TILE
     opening = tl.where(size > above, tl.minimum(opening, size), size)
     parts = 1 + tl.cdiv(size - opening, step)
     return start, end, opening, step, parts, tl.where(parts > 1, opening + (parts - 2) * step, 0) // TILE

@@ -29,12 +29,11 @@ class Rule(NamedTuple):
         return self.pieces if length >= self.ample else (self.pieces + 1) // 2
 
     def step(self, length: int) -> int:
-        unit = 2 * TILE if self.lead else TILE  # the backward's chunks
-        return max(self.least, -(-16 * -(-length // unit) // (16 * self.most(length) + self.lead)) * unit)
+        tiles = -(-length // TILE)
+        return max(self.least, -(-16 * tiles // (16 * self.most(length) + self.lead)) * TILE)
 
     def first(self, length: int) -> int:
-        step = self.step(length)
-        return -(-step * self.lead // (32 * TILE)) * 2 * TILE if self.lead else step
+        return -(-self.step(length) * (self.lead or 16) // (16 * TILE)) * TILE
 
     def longest(self, tokens: int) -> int:
         """Of the segments that have maps, in sequences of at most this length."""
