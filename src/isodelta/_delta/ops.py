@@ -203,7 +203,7 @@ def _gradients(ctx: Any, d_out: Tensor | None, d_final: Tensor | None) -> tuple[
     tensors, needed = ctx.saved_tensors, ctx.needs_input_grad  # a default may be left out of the latter
     d_out = torch.zeros_like(tensors[2]) if d_out is None else d_out
     d_final = d_final if ctx.keep_state else None
-    inputs = *tensors[:9], *ctx.options, d_out, d_final, ctx.segment
+    inputs: tuple[Any, ...] = (*tensors[:9], *ctx.options, d_out, d_final, ctx.segment)
     grads = (
         backward_op(*inputs) if library.needs_dispatch(*tensors, d_out, d_final) else backward(*inputs, *tensors[9:])
     )
@@ -228,7 +228,7 @@ class _GatedDeltaRule(torch.autograd.Function):
     def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor]:
         results = _planned_forward(*inputs)
         _remember(ctx, inputs, results)
-        return results[:2]
+        return results[0], results[1]
 
     backward = staticmethod(_differentiate)
 

@@ -71,8 +71,9 @@ def _rule(
 def _waves(draw: Draw) -> Probe:
     """With so many heads and tokens, Hopper runs first segments beside the maps."""
     q, k, v, g, beta = (draw(1, 13_900, *x) for x in ((1, 128), (1, 128), (9, 128), (9,), (9,)))
-    options = {"cu_seqlens": draw.indices([3, 70, 13_898]), "output_final_state": True, "split_time": True}
-    return Probe((q, k, v, -g.abs() / 64, beta.abs() / 2), partial(isodelta.gated_delta_rule, **options), None, False)
+    offsets = draw.indices([3, 70, 13_898])
+    ours = partial(isodelta.gated_delta_rule, cu_seqlens=offsets, output_final_state=True, split_time=True)
+    return Probe((q, k, v, -g.abs() / 64, beta.abs() / 2), ours, None, False)
 
 
 def _cache(draw: Draw, rule: str, sizes: tuple[int, int] = (128, 128)) -> Probe:
