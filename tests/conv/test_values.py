@@ -31,6 +31,20 @@ def test_channels_that_fill_no_whole_block(channels, device):
     assert_accurate(case.run(), case.run(exact=True))
 
 
+@pytest.mark.parametrize("channels", [120] if INTERPRETED else [3, 65, 100, 333])
+def test_narrow_rows_have_the_bits_of_wider_ones(channels, device):
+    """Their backward walks several parts of a tile side by side. Sequences end on both sides of each kind of edge."""
+    lengths = [254] if INTERPRETED else [0, 1, 124, 125, 126, 128, 253, 254, 250, 874, 875, 877, 2, 4000]
+    offsets = list(itertools.accumulate(lengths, initial=0 if INTERPRETED else 5))
+    wide = Case.make(device, HALF, offsets[-1] + (not INTERPRETED), channels if INTERPRETED else 384, offsets=offsets)
+    axes = {"x": 2, "weight": 0, "bias": 0, "state": 1, "dy": 2, "dfinal": 1}
+    case = replace(wide, **{n: getattr(wide, n).narrow(axis, 0, channels).contiguous() for n, axis in axes.items()})
+    assert_accurate(results := case.run(), case.run(exact=True))
+    if not INTERPRETED:
+        expected = (x.narrow(2 - i % 2, 0, channels).contiguous() for i, x in enumerate(wide.run()[:4]))
+        assert_all_same(results[:4], list(expected))
+
+
 def test_a_dense_batch_without_bias_or_state(device):
     case = Case.make(device, torch.float32, 256, batch=1 if INTERPRETED else 2)
     results, exact = (
@@ -147,8 +161,9 @@ def test_random_packings(device):
     [([0, 3, 2, 20], 1), ([0, 3, 21, 30], 1), ([-1, 3, 9, 20], 0), ([0, 3, 9, 2**31 - 1], 2)],
     ids=str,
 )
-def test_bad_offsets_give_nan(offsets, sound, kernel_device):
-    case = Case.make(kernel_device, HALF, 20, offsets=offsets)
+@pytest.mark.parametrize("channels", [65] if INTERPRETED else [64, 65])
+def test_bad_offsets_give_nan(offsets, sound, channels, kernel_device):
+    case = Case.make(kernel_device, HALF, 20, channels, offsets=offsets)
     end = offsets[sound] if sound else 0
     good = replace(
         case, cu_seqlens=case.cu_seqlens[: sound + 1].clamp(min=0), state=case.state[:sound], dfinal=case.dfinal[:sound]

@@ -1,6 +1,7 @@
 """Tiling and launching the convolution's kernels. Of all results, only the filter's gradients depend on tiles."""
 
 import functools
+import itertools
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,12 +10,15 @@ from torch import Tensor
 
 from isodelta._conv import kernels
 from isodelta._conv.call import Call, Pool
-from isodelta._core import launch, rows
+from isodelta._core import launch, rows, shares
 
 
 @dataclass(frozen=True, eq=False)  # made once each, and hashed by identity at every launch
 class Plan:
-    """What a kernel is compiled for. A program takes `tile` tokens of `span` channels, loading `group` at a time."""
+    """What a kernel is compiled for. A program takes `tile` tokens of `span` channels, loading `group` at a time.
+
+    The backward may `fold` a tile into parts. Their channels then lie side by side, as if in one wider row.
+    """
 
     channels: int
     width: int
@@ -27,34 +31,34 @@ class Plan:
     warps: int
     tile: int
     group: int
+    fold: int
+    skewed: bool  # rows start inside lines of the cache
 
 
-def _tiling(channels: int, width: int, unit: int, itemsize: int, backward: bool) -> tuple[int, int, int]:
-    """A program's block, span and warps. Threads without a channel cost as much as the others, so there are few."""
-    light = itemsize == 2 and width <= 4  # which leaves registers for more channels in a thread
-    if backward:
-        each, warps = 2, 4
-    else:
-        each = (8 if unit == 2 and channels > 512 else 4) if light else 2
-        warps = {1: 2, 2: 1}.get(unit, 4)
-    while warps > 1 and -channels % (32 * each * warps) > channels / 8:
-        warps //= 2
-    if light and unit == 1 and warps == 1 and channels > 64:  # a thread may then have three
-        blocks = -(-channels // (96 if backward else 128))
-        return 128, -(-channels // (32 * blocks)) * 32, 1
-    block = min(rows.power_of_two(channels), 32 * each * warps)
-    return block, block, warps
+def _tiling(channels: int, each: int, warps: int, *others: tuple[int, int]) -> tuple[int, int]:
+    """A program's span and warps. Threads without a channel cost as much as the others, so there are few."""
+    choices = [(32 * each * n, n) for n in (4, 2, 1) if n <= warps]
+    choices[1:1] = others
+    span, warps = min(choices, key=lambda choice: max(-channels % choice[0], channels // 8))
+    return min(rows.power_of_two(channels), span), warps
 
 
 @functools.cache
 def plan_for(channels: int, width: int, silu: bool, unit: int, dtype: torch.dtype, backward: bool = False) -> Plan:
-    block, span, warps = _tiling(channels, width, unit, dtype.itemsize, backward)
-    tile, group = 16 if width <= 4 else 32, 16
-    if backward:  # which overruns its tile by W - 1 tokens. Long tiles leave processors idle at the end
-        tile = (128 if channels > 256 and channels % 2 == 0 else 256) - (width - 1)
-        group = 16 if dtype.itemsize == 2 and width <= 4 else 8
-    blocks = -(-channels // span)
-    return Plan(channels, width, rows.power_of_two(width), silu, unit, block, span, blocks, warps, tile, group)
+    light = dtype.itemsize == 2 and width <= 4  # which leaves registers for more channels in a thread
+    skewed, fold = channels * dtype.itemsize % 128 != 0, 1
+    if backward:  # which overruns each part by W - 1 tokens. Long ones leave processors idle at the end
+        if skewed:
+            fold = next(n for n in itertools.count(1) if -n * channels % 256 <= n * channels / 8)
+        span, warps = _tiling(fold * channels, 2, 4)
+        tile, group = fold * ((128 if fold * channels > 256 else 256) - (width - 1)), 16 if light else 8
+    else:
+        each = (8 if unit == 2 and channels > 512 else 4) if light else 2
+        threes, group = ([(384, 4), (192, 2)], 8) if light and unit == 1 else ([], 16)
+        span, warps = _tiling(channels, each, {1: 2, 2: 1}.get(unit, 4), *threes)
+        tile = 64 if channels > 2**19 else 16 if width <= 4 else 32  # L2 cannot keep the widest for the next tile
+    sizes = rows.power_of_two(span), span, -(-fold * channels // span), warps, tile, group, fold
+    return Plan(channels, width, rows.power_of_two(width), silu, unit, *sizes, skewed)
 
 
 def _prepare(call: Call, *others: Tensor, backward: bool = False) -> tuple[Plan, int, list[Any], tuple[Any, ...]]:
@@ -99,13 +103,17 @@ def backward(
 ) -> Tensor:
     """Returns [W + 1, D] in fp32: the gradients of the taps and, last, of the bias."""
     plan, tiles, inputs, packing = _prepare(call, dy, backward=True)
-    shares = dx.new_empty((tiles, plan.width + 1, plan.channels), dtype=torch.float32)
+    dfilter = dx.new_empty((plan.width + 1, plan.channels), dtype=torch.float32)
+    pitch = -(-dfilter.numel() // 16) * 16  # for the sum's wide loads
+    parts = dfilter.new_empty((tiles * plan.fold, pitch))
     if dinitial is not None and call.cu_seqlens is not None:
         dinitial.fill_(torch.nan)  # stays where the offsets are at fault
     dfinal = None if dfinal is None else dfinal.contiguous()
     limit = {"maxnreg": 128 if plan.unit > 1 else 168} if plan.group == 16 and launch.from_hopper_on(dx.device) else {}
+    dense = plan.fold > 1 and inputs[1] == inputs[4] == plan.channels // plan.unit
     kernels.backward(
-        (tiles * plan.blocks, 1, 1), *inputs, *packing, *_strided(initial, 3), dfinal, dx, dinitial, shares, plan,
-        num_warps=plan.warps, **limit,
+        (tiles * plan.blocks, 1, 1), *inputs, *packing, *_strided(initial, 3), dfinal, dx, dinitial, parts,
+        pitch // plan.unit, plan, dense, num_warps=plan.warps, **limit,
     )  # fmt: skip
-    return shares.sum(0)
+    shares.add(parts, dfilter, 8 if plan.channels <= 400 else 32 if plan.channels <= 16384 else 512)
+    return dfilter

@@ -12,7 +12,7 @@ from isodelta._core.launch import Launcher
 
 _jit = triton.jit(
     do_not_specialize=(
-        *("x_step", "x_gap", "y_step", "y_gap", "dy_step", "dy_gap"),
+        *("x_step", "x_gap", "y_step", "y_gap", "dy_step", "dy_gap", "pitch"),
         *("cu_stride", "sequences", "tokens", "state_slot", "state_step"),
         *("slots_stride", "has_state_stride", "accepted_stride", "pool_slots", "pool_columns", "null_slot"),
         *("windows_slot", "windows_token", "windows_step", "window_slots_stride", "window_rows"),
@@ -183,6 +183,20 @@ def _load_until(
 
 
 @triton.jit
+def _prefetch(
+    x: tl.tensor, step: tl.tensor, origin: tl.tensor, done: tl.tensor, length: tl.tensor, PLAN: tl.constexpr
+) -> None:
+    """This program's channels of a later group of rows, in the tile that starts at `origin`."""
+    EACH: tl.constexpr = 32 * PLAN.warps // PLAN.group  # threads for a row
+    PART: tl.constexpr = PLAN.tile // PLAN.fold
+    thread = tl.arange(0, 32 * PLAN.warps)
+    channel = stages.first_channel(PLAN) + thread % EACH * (PLAN.span - 1) // (EACH - 1)
+    channel, done = tl.minimum(channel, PLAN.fold * PLAN.channels - 1), done + thread // EACH
+    token = origin + (channel // PLAN.channels * PART + done)
+    tiles.prefetch_lines(x + token * step + channel % PLAN.channels, (token < length) & (done < PART + PLAN.width - 1))
+
+
+@triton.jit
 def _accumulate(shares: tl.tuple, gradient: tl.tensor, window: tl.tuple) -> tl.tuple:
     """One token's part of the gradients of the taps and, last, of the bias."""
     updated: tl.tuple = ()
@@ -198,20 +212,31 @@ def backward(
     weight: tl.tensor, bias: tl.tensor | None,
     cu_seqlens: tl.tensor | None, cu_stride: tl.int64, sequences: tl.int64, tokens: tl.int64,
     initial: tl.tensor | None, state_slot: tl.int64, state_channel: tl.int64, state_step: tl.int64,
-    dfinal: tl.tensor | None, dx: tl.tensor, dinitial: tl.tensor | None, dfilter: tl.tensor, PLAN: tl.constexpr,
+    dfinal: tl.tensor | None, dx: tl.tensor, dinitial: tl.tensor | None, dfilter: tl.tensor, pitch: tl.int64,
+    PLAN: tl.constexpr, DENSE: tl.constexpr,
 ) -> None:  # fmt: skip
     """Token t's gradient before the activation completes dx of token t - (W - 1), so the walk overruns its tile by
-    that much. Positions before the sequence are the initial state's. Each tile leaves its share of `dfilter`.
+    that much. Positions before the sequence are the initial state's. Each part of a tile leaves its share of
+    `dfilter`, `pitch` units from the next.
     """
     LAG: tl.constexpr = PLAN.width - 1
     GROUP: tl.constexpr = PLAN.group
+    PART: tl.constexpr = PLAN.tile // PLAN.fold
+    if DENSE:  # in a folded tile, each value's address would take instructions of its own
+        x_step, dy_step = PLAN.channels // PLAN.unit, PLAN.channels // PLAN.unit
     tile, channel, inside = stages.channels(PLAN)
     sequence, batch, start, length, first, fault = stages.find(tile, cu_seqlens, cu_stride, sequences, tokens, PLAN)
     live = (sequence >= 0) & (sequence < sequences) & ~fault
-    busy = (first == 0) | (first < length)
-    wanted = inside & live & busy
-    x += (start * x_step + batch * x_gap) * PLAN.unit + channel
-    dy += (start * dy_step + batch * dy_gap) * PLAN.unit + channel
+    origin, part, closes = first, 0, first + PLAN.tile + LAG > length
+    earliest = first + stages.first_channel(PLAN) // PLAN.channels * PART
+    steps = tl.where((earliest == 0) | (earliest < length), tl.minimum(length - earliest, PART) + LAG, 0).to(tl.int32)
+    if PLAN.fold > 1:
+        part, channel = channel // PLAN.channels, channel % PLAN.channels
+        first += part * PART
+    wanted = inside & live & ((first == 0) | (first < length))
+    x_rows = x + (start * x_step + batch * x_gap) * PLAN.unit
+    dy_rows = dy + (start * dy_step + batch * dy_gap) * PLAN.unit
+    x, dy = x_rows + channel, dy_rows + channel
     dx += start * PLAN.channels + channel
     state_row = (sequence * PLAN.channels + channel) * LAG
     if initial is not None:
@@ -228,11 +253,15 @@ def backward(
         gradients, shares, reversed_taps = gradients + (zero,), shares + (filler,), (taps[i + 1],) + reversed_taps
     shares += (filler,)
 
-    last = tl.minimum(first + PLAN.tile, length)
+    last = tl.minimum(first + PART, length)
     end = tl.minimum(last + LAG, length)
-    for token in range(first, tl.where(busy, last + LAG, first), GROUP):
+    for leading in range(origin, origin + steps, GROUP):
+        token, done = leading + part * PART, (leading - origin).to(tl.int32)
         rows = history + _load_until(x, x_step * PLAN.unit, token, end, wanted, GROUP)
         incoming = _load_until(dy, dy_step * PLAN.unit, token, end, wanted, GROUP)
+        if PLAN.skewed and tl.target_info.cuda_capability_geq(9):
+            _prefetch(x_rows, x_step * PLAN.unit, origin, done + GROUP, tl.where(live, length, 0), PLAN)
+            _prefetch(dy_rows, dy_step * PLAN.unit, origin, done + GROUP, tl.where(live, length, 0), PLAN)
         left = (last - token).to(tl.int32)  # each row's tests in 64 bits would add a fifth to the loop
         target = dx + (token - LAG) * PLAN.channels
         for j in tl.static_range(GROUP):
@@ -245,15 +274,17 @@ def backward(
 
             result = stages.convolve(gradients + (gradient,), reversed_taps, filler)
             gradients = (gradients + (gradient,))[1:]
-            position = token + j - LAG
             if dfinal is not None:  # noqa: SIM102 (one test is made when compiling, the other when running)
-                if (token + j >= length) & (position < length):
-                    result += tl.load(dfinal + state_row + (token + j - length), wanted, other=0.0).to(tl.float32)
-            tl.store(target + j * PLAN.channels, result, inside & ((token > first) | (j >= LAG)) & (j - LAG < left))
-            if dinitial is not None:  # noqa: SIM102
-                if position < 0:
-                    tl.store(dinitial + state_row + (token + j), result, wanted)
+                if closes:
+                    column = token + j - length
+                    kept = wanted & (column >= 0) & (column < LAG)
+                    result = tl.where(kept, result + tl.load(dfinal + state_row + column, kept).to(tl.float32), result)
+            stages.keep_in_step(PLAN)
+            tl.store(target + j * PLAN.channels, result, inside & ((done > 0) | (j >= LAG)) & (j - LAG < left))
+            if dinitial is not None and j < LAG:
+                tl.store(dinitial + state_row + j, result, wanted & (token == 0))
         history = rows[GROUP:]
 
+    dfilter += (tile * PLAN.fold + part) * pitch * PLAN.unit + channel
     for i in tl.static_range(PLAN.width + 1):
-        tl.store(dfilter + (tile * (PLAN.width + 1) + i) * PLAN.channels + channel, shares[i], inside)
+        tl.store(dfilter + i * PLAN.channels, shares[i], inside)

@@ -20,7 +20,8 @@ def channels(PLAN: tl.constexpr) -> tl.tuple:
     """This program's tile of tokens, its channels, and which of those exist."""
     column = tl.arange(0, PLAN.block)
     channel = first_channel(PLAN) + column
-    return (tl.program_id(0) // PLAN.blocks).to(tl.int64), channel, (channel < PLAN.channels) & (column < PLAN.span)
+    inside = (channel < PLAN.fold * PLAN.channels) & (column < PLAN.span)
+    return (tl.program_id(0) // PLAN.blocks).to(tl.int64), channel, inside
 
 
 @triton.jit
@@ -99,8 +100,14 @@ def load_history(
     """The W - 1 rows before token `first`, in x's dtype. A tile is longer, so only the first reads the state."""
     dtype: tl.constexpr = x.dtype.element_ty
     history = load_rows(x + (first - (PLAN.width - 1)) * step, step, wanted & (first > 0), dtype, PLAN.width - 1)
-    if state is not None:  # noqa: SIM102 (one test is made when compiling, the other when running)
-        if first == 0:
+    if state is not None:
+        if PLAN.fold > 1:  # each channel has its own `first`
+            stored = load_rows(state, state_step, wanted & has_state & (first == 0), dtype, PLAN.width - 1)
+            both: tl.tuple = ()
+            for i in tl.static_range(PLAN.width - 1):
+                both += (tl.where(first == 0, stored[i], history[i]),)
+            history = both
+        elif first == 0:
             history = load_rows(state, state_step, wanted & has_state, dtype, PLAN.width - 1)
     return history
 
@@ -122,6 +129,13 @@ def output(window: tl.tuple, taps: tl.tuple, base: tl.tensor, PLAN: tl.constexpr
 
 
 @triton.jit
+def keep_in_step(PLAN: tl.constexpr) -> None:
+    """Before a row's store. Warps may share sectors, which cost much more if their parts do not reach L2 together."""
+    if PLAN.skewed and PLAN.warps > 1:
+        tl.debug_barrier()
+
+
+@triton.jit
 def _advance(
     x: tl.tensor, step: tl.tensor, y: tl.tensor, token: tl.tensor, history: tl.tuple, taps: tl.tuple, base: tl.tensor,
     wanted: tl.tensor, inside: tl.tensor, PLAN: tl.constexpr, COUNT: tl.constexpr,
@@ -129,6 +143,7 @@ def _advance(
     """COUNT tokens, whose loads are in flight together. Returns the history after them."""
     rows = history + load_rows(x + token * step, step, wanted, x.dtype.element_ty, COUNT)
     for j in tl.static_range(COUNT):
+        keep_in_step(PLAN)
         tl.store(y + (token + j) * PLAN.channels, output(rows[j : j + PLAN.width], taps, base, PLAN), inside)
     return rows[COUNT:]
 

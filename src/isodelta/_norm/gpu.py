@@ -5,6 +5,7 @@ import triton
 from torch import Tensor
 
 from isodelta._core import rows
+from isodelta._core.shares import add
 from isodelta._norm import kernels, tiling
 from isodelta._norm.staged.backward import MISSING, staged_backward
 from isodelta._norm.staged.forward import staged_forward
@@ -106,7 +107,5 @@ def new_shares(x: Tensor, lanes: int, plan: Plan) -> Tensor:
 
 
 def add_shares(shares: Tensor, dweight: Tensor) -> None:
-    (lanes, pitch), width = shares.shape, len(dweight)
-    columns = 8 if width <= 1024 else 32 if width <= 16384 else 512  # wide rows leave few shares
-    grid = (triton.cdiv(width, columns), 1, 1)
-    kernels.add_shares(grid, shares, dweight, lanes, width, pitch, 4096 // columns, columns)
+    width = len(dweight)
+    add(shares, dweight, 8 if width <= 1024 else 32 if width <= 16384 else 512)  # wide rows leave few shares

@@ -176,20 +176,3 @@ def backward(
         memory.store(dx, result, where, PLAN)
     if shares is not None:
         stages.store_share(shares, share, lane, block, PLAN)
-
-
-@Launcher
-@triton.jit(do_not_specialize=("lanes",))
-def add_shares(
-    shares: tl.tensor, dweight: tl.tensor, lanes: int,
-    WIDTH: tl.constexpr, PITCH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-) -> None:  # fmt: skip
-    """Both tensors are fresh, so the width alone decides the layout, and with it the order inside `tl.sum`."""
-    column = tl.program_id(0).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)
-    total = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for first in tl.range(
-        0, lanes, ROWS, num_stages=4
-    ):  # there are few programs, so each keeps several tiles in flight
-        lane = first + tl.arange(0, ROWS)[:, None]
-        total += tl.load(shares + lane.to(tl.int64) * PITCH + column, (lane < lanes) & (column < PITCH), other=0.0)
-    tl.store(dweight + column, tl.sum(total, 0), column < WIDTH)
