@@ -9,7 +9,7 @@ from torch import Tensor
 
 from isodelta._conv import cpu
 from isodelta._conv.call import Call
-from isodelta._core import checks, rows
+from isodelta._core import checks, library, rows
 
 
 @functools.cache
@@ -76,7 +76,7 @@ def _fake_backward(dy: Tensor, dfinal: Any, x: Tensor, weight: Tensor, *rest: An
     return *_allocate_gradients(x, weight, rest[-2]), dfilter
 
 
-backward_op = rows.define_backward(
+backward_op = library.define_backward(
     "causal_conv1d_backward(Tensor dy, Tensor? dfinal, Tensor x, Tensor weight, Tensor? bias, Tensor? cu_seqlens,"
     " Tensor? initial, bool silu) -> (Tensor, Tensor, Tensor)",
     _backward,
@@ -99,7 +99,7 @@ def _differentiate(ctx: Any, dy: Tensor | None, dfinal: Tensor | None) -> tuple[
     return dx, dweight, dbias, None, None if initial is None else dinitial, None, None
 
 
-forward_op = rows.define_differentiable(
+forward_op = library.define_differentiable(
     "causal_conv1d(Tensor x, Tensor weight, Tensor? bias, Tensor? cu_seqlens, Tensor? initial, bool silu,"
     " bool keep_state) -> (Tensor, Tensor)",
     _forward,

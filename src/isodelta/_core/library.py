@@ -21,6 +21,47 @@ def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Ca
     return getattr(torch.ops.isodelta, name).default
 
 
+def define_backward(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Callable[..., Any]:
+    """Register an operator that computes gradients. Differentiating it raises, where torch would only warn."""
+    name = schema.partition("(")[0]
+
+    def refuse(ctx: Any, *grads: Tensor) -> NoReturn:
+        raise NotImplementedError(f"isodelta::{name} has no gradient: second derivatives are not supported")
+
+    operator = define(schema, run, fake)
+    torch.library.register_autograd(f"isodelta::{name}", refuse)
+
+    def call(*inputs: Any) -> Any:
+        return (operator if needs_dispatch(*_tensors(inputs)) else run)(*inputs)
+
+    return call
+
+
+def define_differentiable(
+    schema: str, run: Callable[..., Any], fake: Callable[..., Any], save: Callable[..., Any], undo: Callable[..., Any]
+) -> Callable[..., Any]:
+    """Register an operator with its autograd. Plain eager calls go round the dispatcher, and take half the time."""
+    name, run = schema.partition("(")[0], plans.planned(run)
+    operator = define(schema, run, fake)
+    torch.library.register_autograd(f"isodelta::{name}", undo, setup_context=save)
+
+    def forward(ctx: Any, *inputs: Any) -> Any:
+        save(ctx, inputs, results := run(*inputs))
+        return results
+
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(undo)}
+    eager: Any = type(name, (torch.autograd.Function,), methods)
+
+    def call(*inputs: Any) -> Any:
+        return (operator if needs_dispatch(*_tensors(inputs), autograd=False) else eager.apply)(*inputs)
+
+    return call
+
+
+def _tensors(inputs: tuple[Any, ...]) -> list[Tensor]:
+    return [x for x in inputs if isinstance(x, Tensor)]
+
+
 def needs_dispatch(*tensors: Tensor | None, autograd: bool = True) -> bool:
     """Whether autograd, a tracer or a tensor subclass must see this call. The dispatcher costs several microseconds."""
     if plans.is_watched():

@@ -3,13 +3,11 @@
 import contextlib
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NoReturn
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
-
-from isodelta._core import library, plans
 
 PAIRWISE_CHUNK = 4096  # columns; on a GPU a wider row's sum is the chain of its chunks' pairwise sums
 BLOCK = 2**19  # elements at most for each CPU thread, so that their fp32 temporaries stay in cache
@@ -52,47 +50,6 @@ def locate(shape: torch.Size, *tensors: Tensor | None) -> tuple[int, int, list[A
 def fresh(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """An uninitialised contiguous tensor of x's shape."""
     return torch.empty_like(x, dtype=dtype, memory_format=torch.contiguous_format)
-
-
-def define_backward(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Callable[..., Any]:
-    """Register an operator that computes gradients. Differentiating it raises, where torch would only warn."""
-    name = schema.partition("(")[0]
-
-    def refuse(ctx: Any, *grads: Tensor) -> NoReturn:
-        raise NotImplementedError(f"isodelta::{name} has no gradient: second derivatives are not supported")
-
-    operator = library.define(schema, run, fake)
-    torch.library.register_autograd(f"isodelta::{name}", refuse)
-
-    def call(*inputs: Any) -> Any:
-        return (operator if library.needs_dispatch(*_tensors(inputs)) else run)(*inputs)
-
-    return call
-
-
-def define_differentiable(
-    schema: str, run: Callable[..., Any], fake: Callable[..., Any], save: Callable[..., Any], undo: Callable[..., Any]
-) -> Callable[..., Any]:
-    """Register an operator with its autograd. Plain eager calls go round the dispatcher, and take half the time."""
-    name, run = schema.partition("(")[0], plans.planned(run)
-    operator = library.define(schema, run, fake)
-    torch.library.register_autograd(f"isodelta::{name}", undo, setup_context=save)
-
-    def forward(ctx: Any, *inputs: Any) -> Any:
-        save(ctx, inputs, results := run(*inputs))
-        return results
-
-    methods = {"forward": staticmethod(forward), "backward": staticmethod(undo)}
-    eager: Any = type(name, (torch.autograd.Function,), methods)
-
-    def call(*inputs: Any) -> Any:
-        return (operator if library.needs_dispatch(*_tensors(inputs), autograd=False) else eager.apply)(*inputs)
-
-    return call
-
-
-def _tensors(inputs: tuple[Any, ...]) -> list[Tensor]:
-    return [x for x in inputs if isinstance(x, Tensor)]
 
 
 def fitting(size: int) -> int:

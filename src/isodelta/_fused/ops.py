@@ -49,7 +49,7 @@ def _through_norm(dy: Tensor, x: Tensor, weight: Tensor | None, eps: float) -> t
     return norm.backward(dy, x, None, weight, scales, "rms", False, True)[::2]
 
 
-_backward_op = rows.define_backward(
+_backward_op = library.define_backward(
     f"normalized_rope_3d_backward(Tensor dq, Tensor dk, {_INPUTS}) -> (Tensor, Tensor, Tensor, Tensor)",
     _backward,
     lambda dq, dk, q, k, tables, q_weight, k_weight, *rest: _allocate(q, k, q_weight, k_weight),

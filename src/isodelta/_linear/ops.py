@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from isodelta._core import library, plans, rows
+from isodelta._core import library, plans
 from isodelta._linear import cpu
 
 
@@ -54,7 +54,7 @@ def _differentiate(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
     )
 
 
-forward_op = rows.define_differentiable(
+forward_op = library.define_differentiable(
     "linear(Tensor x, Tensor weight, Tensor? bias) -> Tensor", forward, _allocate, _save, _differentiate
 )
 _planned_forward = plans.planned(forward)

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from isodelta._core import plans, rows
+from isodelta._core import library, plans, rows
 from isodelta._norm import cpu, families
 
 GATED = ("silu", "sigmoid")
@@ -86,7 +86,7 @@ def backward(
     return _present(x, results)
 
 
-backward_op = rows.define_backward(
+backward_op = library.define_backward(
     "norm_backward(Tensor dy, Tensor x, Tensor? other, Tensor? weight, Tensor scales, str kind, bool zero_centered,"
     " bool want_weight) -> (Tensor, Tensor, Tensor)",
     backward,
@@ -115,7 +115,7 @@ def _differentiate(ctx: Any, dy: Tensor | None, dsummed: Tensor | None, _: None)
     return dx, dother, dweight if want_weight else None, None, None, None, None, None
 
 
-forward_op = rows.define_differentiable(
+forward_op = library.define_differentiable(
     "norm(Tensor x, Tensor? other, Tensor? weight, str kind, str? family, bool zero_centered, float eps,"
     " ScalarType? dtype) -> (Tensor, Tensor, Tensor)",
     lambda x, *rest: _present(x, forward(x, *rest)),
