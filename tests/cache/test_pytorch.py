@@ -1,6 +1,7 @@
 """The cache under torch.compile, CUDA graphs, autograd and autocast."""
 
 import copy
+import pickle
 
 import pytest
 import torch
@@ -147,6 +148,16 @@ def test_any_mode_and_default_device(model):
     with torch.device("meta"):
         outputs = model.dense(cache, [x[3:]], [0])
     model.assert_continues(outputs[0], x[:3], x[3:])
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))], ids=["copy", "pickle"])
+def test_a_duplicate_serves_like_the_original(model, duplicate):
+    cache, (first, *rest) = model.cache(7, layers=2), steps(model)
+    serve(model, cache, *first)
+    other = duplicate(cache)
+    for arguments in rest:
+        assert_all_same(serve(model, other, *arguments), serve(model, cache, *arguments))
+    assert len(pickle.dumps(cache)) < 1.5 * cache.storage.numel()
 
 
 def test_operators_declare_what_they_write():

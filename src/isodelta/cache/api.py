@@ -1,6 +1,5 @@
 """The public cache."""
 
-import copy
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -94,10 +93,22 @@ class StateCache:
                 storage = torch.zeros(shape, dtype=torch.uint8, device=device)
         validate.storage(storage, shape, device)
         self.storage = storage
-        apart = [copy.copy(self) for _ in range(layers if layers > 1 else 0)]
+        self._part_layers()
+
+    def _part_layers(self) -> None:
+        """For `narrowed`."""
+        apart = [object.__new__(type(self)) for _ in range(self.layers if self.layers > 1 else 0)]
         for layer, own in enumerate(apart):
-            own.storage, own.layers, own._apart = storage[layer : layer + 1], 1, (None, [])
-        self._apart: tuple[Tensor | None, list[StateCache]] = storage, apart
+            own.__setstate__(self.__getstate__() | {"storage": self.storage[layer : layer + 1], "layers": 1})
+        self._apart = self.storage, apart
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Without the layers' views, to which pickle would give memory of their own."""
+        return {name: value for name, value in vars(self).items() if name != "_apart"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._part_layers()
 
     @classmethod
     def storage_shape(cls, num_slots: int, *sizes: int, **options: Any) -> tuple[int, int, int, int]:
