@@ -337,11 +337,14 @@ def test_opcheck(kind, fused):
     torch.library.opcheck(torch.ops.isodelta.gated_delta_rule_backward.default, arguments)
 
 
-def test_second_derivatives_raise(kind):
+@pytest.mark.parametrize("loss", [lambda o: o.square().sum(), torch.sum], ids=["squares", "sum"])
+def test_second_derivatives_raise(kind, loss):
+    """The sum's upstream gradient is a constant, so there only the inputs tie the gradient to the graph."""
     x = kind.tokens(10).map(torch.Tensor.requires_grad_)
-    (d_k,) = torch.autograd.grad(run(x)[0].square().sum(), x.k, create_graph=True)
-    with pytest.raises(RuntimeError, match="differentiate twice"):
-        d_k.sum().backward()
+    (d_k,) = torch.autograd.grad(loss(run(x)[0]), x.k, create_graph=True)
+    assert torch.equal(d_k, *torch.autograd.grad(loss(run(x)[0]), x.k))
+    with pytest.raises(NotImplementedError, match="second derivatives"):
+        (d_k.sum() + x.k.sum()).backward()
 
 
 def test_cuda_graph(gpu_kind):

@@ -186,7 +186,7 @@ def backward(
     return d_q, d_k, d_v, *by_gates[:2], d_first, *by_gates[2:]
 
 
-backward_op = library.define(
+backward_op = library.define_backward(
     f"gated_delta_rule_backward({_INPUTS}, Tensor d_out, Tensor? d_final, int segment=0) -> Tensor[]",
     lambda *inputs: [inputs[0].new_empty(0) if x is None else x for x in backward(*inputs)],
     lambda *inputs: _like(*inputs[:5], *inputs[6:9]),
@@ -199,7 +199,7 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> 
     ctx.set_materialize_grads(False)
 
 
-def _gradients(ctx: Any, d_out: Tensor | None, d_final: Tensor | None) -> tuple[Tensor | None, ...]:
+def _differentiate(ctx: Any, d_out: Tensor | None, d_final: Tensor | None) -> tuple[Tensor | None, ...]:
     tensors, needed = ctx.saved_tensors, ctx.needs_input_grad  # a default may be left out of the latter
     d_out = torch.zeros_like(tensors[2]) if d_out is None else d_out
     d_final = d_final if ctx.keep_state else None
@@ -209,14 +209,6 @@ def _gradients(ctx: Any, d_out: Tensor | None, d_final: Tensor | None) -> tuple[
     )
     wanted = [x if need else None for x, need in zip((*grads[:5], None, *grads[5:]), needed, strict=False)]
     return *wanted, *[None] * (len(needed) - 9)
-
-
-_gradients_once = torch.autograd.function.once_differentiable(_gradients)
-
-
-def _differentiate(ctx: Any, *d_results: Tensor | None) -> tuple[Tensor | None, ...]:
-    """Only a backward that builds a graph has to pay for the guard against second derivatives."""
-    return (_gradients_once if torch.is_grad_enabled() else _gradients)(ctx, *d_results)
 
 
 torch.library.register_autograd("isodelta::gated_delta_rule", _differentiate, setup_context=_remember)
