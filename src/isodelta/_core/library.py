@@ -1,10 +1,12 @@
 """Registration of `torch.ops.isodelta`, and the test for when an eager call may go round it."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from isodelta._core import plans
 from isodelta._core.checks import FLOATS
@@ -63,7 +65,12 @@ def _tensors(inputs: tuple[Any, ...]) -> list[Tensor]:
 
 
 def needs_dispatch(*tensors: Tensor | None, autograd: bool = True) -> bool:
-    """Whether autograd, a tracer or a tensor subclass must see this call. The dispatcher costs several microseconds."""
+    """Whether autograd, a tracer or a tensor subclass must see this call. The dispatcher costs several microseconds.
+
+    Every call comes here, so this is also where a forward-mode derivative raises. Torch would take it as zero.
+    """
+    if not torch.compiler.is_compiling() and plans.setting(_dual_level) >= 0:
+        _refuse_tangents(tensors)
     if plans.is_watched():
         return True
     grad = autograd and torch.is_grad_enabled()
@@ -71,6 +78,15 @@ def needs_dispatch(*tensors: Tensor | None, autograd: bool = True) -> bool:
         if x is not None and (type(x) not in (Tensor, torch.nn.Parameter) or (grad and x.requires_grad) or x.is_meta):
             return True
     return False
+
+
+_dual_level = functools.partial(vars(forward_ad).get, "_current_level", -1)  # replays read it too
+
+
+def _refuse_tangents(tensors: tuple[Tensor | None, ...]) -> None:
+    plans.refuse()  # a plan cannot tell a tensor with a tangent from one without
+    if any(x is not None and forward_ad.unpack_dual(x).tangent is not None for x in tensors):
+        raise NotImplementedError("an input has a tangent; isodelta has no forward-mode derivatives")
 
 
 def autocast(x: Tensor) -> Tensor:

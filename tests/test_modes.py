@@ -1,0 +1,27 @@
+"""Every operator under torch's global modes: it either ignores one or raises."""
+
+import pytest
+import torch
+from torch.autograd import forward_ad
+
+from isodelta._tools import probes
+
+NAMES = ["gdn_fp32", "kda_32x48", "gdn_split_32x48", "gdn_cache_32x48", "pools", "intermediates", "convolution"]
+NAMES += ["norms", "rotation", "linear"]
+
+
+@pytest.fixture(params=NAMES)
+def probe(request, device):
+    return probes.PROBES[request.param](probes.Draw(request.param, device))
+
+
+def test_forward_mode_raises(probe):
+    """Torch takes a derivative that is missing as zero."""
+    first, *rest = probe.inputs
+    with forward_ad.dual_level():
+        for _ in range(3):  # tensors without a tangent are served, and leave no plan that would serve one with
+            probe.ours(first, *rest)
+        with pytest.raises(NotImplementedError, match="forward-mode"):
+            probe.ours(forward_ad.make_dual(first, torch.ones_like(first)), *rest)
+    with pytest.raises(NotImplementedError, match="forward-mode"):
+        torch.func.jvp(lambda x: probe.ours(x, *rest), (first,), (first,))
