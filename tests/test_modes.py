@@ -2,7 +2,9 @@
 
 import pytest
 import torch
+from rowtools import assert_all_same
 from torch.autograd import forward_ad
+from torch.utils._pytree import tree_leaves
 
 from isodelta._tools import probes
 
@@ -23,5 +25,21 @@ def test_forward_mode_raises(probe):
             probe.ours(first, *rest)
         with pytest.raises(NotImplementedError, match="forward-mode"):
             probe.ours(forward_ad.make_dual(first, torch.ones_like(first)), *rest)
+
+
+@pytest.mark.parametrize("probe", [name for name in NAMES if "cache" not in name], indirect=True)
+def test_jvp_raises(probe):
+    first, *rest = probe.inputs
     with pytest.raises(NotImplementedError, match="forward-mode"):
         torch.func.jvp(lambda x: probe.ours(x, *rest), (first,), (first,))
+
+
+def test_the_default_device_and_dtype_do_not_matter(probe):
+    expected = tree_leaves(probe.ours(*probe.inputs))
+    torch.set_default_dtype(torch.float64)
+    try:
+        with torch.device("meta"):
+            results = tree_leaves(probe.ours(*probe.inputs))
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert_all_same(results, expected)

@@ -204,7 +204,9 @@ def test_each_path_of_a_tree_equals_its_chain(model, library):
     parents = model.indices([[-1, 0, 0, 1, 2], [0, 0, 1, 1, 0]])
     if library == "sglang":
         options = {"disable_state_update": True, "intermediate_state_indices": model.indices([0, 1])}
-        o = update(model, x, pool, slots, intermediate_states_buffer=buffer, retrieve_parent_token=parents, **options)
+        options |= {"intermediate_states_buffer": buffer, "retrieve_parent_token": parents}
+        with torch.device("meta"):  # the default device must not matter
+            o = update(model, x, pool, slots, **options)
     else:
         o, _ = mtp(model, x, pool, slots, intermediate_states_buffer=buffer, verify_parents=parents)
     for n, path in [(0, [0, 1, 3]), (0, [0, 2, 4]), (1, [0, 1, 2]), (1, [0, 1, 3]), (1, [0, 4])]:

@@ -78,9 +78,10 @@ def test_a_tree_of_drafts_equals_each_of_its_paths(device):
     tree = [torch.tensor([links] * 2, device=device) for links in (children, siblings)]
     found, windows = torch.full((count, 2), 7, device=device).T, case.x.new_zeros(1, count, 64, 3)
     slots, state = indices([0, -1], device), case.state[:1].clone()
-    y = sglang.causal_conv1d_update(
-        case.x.mT, case.state, case.weight, case.bias, "silu", None, slots, None, windows, slots, *tree, found
-    ).mT
+    with torch.device("meta"):  # the default device must not matter
+        y = sglang.causal_conv1d_update(
+            case.x.mT, case.state, case.weight, case.bias, "silu", None, slots, None, windows, slots, *tree, found
+        ).mT
     assert found.tolist() == [parents, [7] * count] and not y[1].any()
     states = []
     for token, parent in enumerate(parents):

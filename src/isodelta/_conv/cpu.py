@@ -94,7 +94,7 @@ def _paths(children: list[int], siblings: list[int], lag: int) -> Tensor:
         parent = parents.get(token, 0)
         paths.append([*paths[parent][1:], lag + token])
         parents |= {children[token]: token, siblings[token]: parent}
-    return torch.tensor(paths)
+    return torch.tensor(paths, device="cpu")
 
 
 def backward(

@@ -39,7 +39,7 @@ def _write(k: Tensor, g: Tensor, beta: Tensor, cu_seqlens: Tensor | None, sums: 
             sums[:, rows] = g[:, rows].double().clamp(min=GATE_FLOOR).cumsum(1)
             keys = k[:, rows].double().transpose(1, 2)
             lower = (keys @ keys.mT).repeat_interleave(g.shape[2] // k.shape[2], 1) * beta[:, rows].mT[..., None]
-            identity = torch.eye(keys.shape[2], TILE, dtype=torch.float64)
+            identity = torch.eye(keys.shape[2], TILE, dtype=torch.float64, device=k.device)
             inverse = torch.linalg.solve_triangular(lower, identity, upper=False, unitriangular=True)
             inverses[:, rows] = inverse.transpose(1, 2)
 

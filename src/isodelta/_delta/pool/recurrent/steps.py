@@ -65,7 +65,7 @@ def check_values(steps: Steps) -> Steps:
             raise ValueError(f"sequence {n} has {length} tokens; its per-token buffers have room for {steps.capacity}")
     if steps.snapshots is not None and steps.snapshot_slots is not None:
         slots = steps.snapshot_slots[:, None] if steps.snapshot_slots.ndim == 1 else steps.snapshot_slots
-        used = torch.arange(slots.shape[1]) < torch.tensor(lengths)[:, None]
+        used = torch.arange(slots.shape[1], device="cpu") < torch.tensor(lengths, device="cpu")[:, None]
         slots = torch.where(used, slots[: len(lengths)].cpu(), -1)
         checks.slots("the per-token states' slots", slots, len(steps.snapshots), written=True)
     if steps.parents is not None:
