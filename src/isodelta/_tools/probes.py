@@ -110,6 +110,43 @@ def _cache(draw: Draw, rule: str, sizes: tuple[int, int] = (128, 128)) -> Probe:
     )
 
 
+def _histories(draw: Draw, sizes: tuple[int, int] = (128, 128)) -> Probe:
+    """Two histories are loaded, taken 70 tokens further, and read."""
+    slots, channels = draw.indices([2, 0]), 2 * sum(sizes)
+
+    def ours(*x: Tensor) -> Any:
+        cache = isodelta.StateCache(3, 1, 2, *sizes, dtype=BF16, device=draw.device, conv_width=4)
+        cache.load(slots, x[7], conv_state=x[8])
+        out = cache.extend(*x[:5], slots, gates=isodelta.Gates(*x[5:7]))
+        return out, cache.state(slots), cache.conv_state(slots), cache.lengths(slots).float()
+
+    def oracle(*x: Tensor) -> Any:
+        options = {"gates": isodelta.Gates(*x[5:7]), "initial_state": x[7], "output_final_state": True}
+        return *getattr(reference, GDN)(*x[:5], **options), x[8], x[8].new_full((2,), 70)
+
+    inputs = _tokens(draw, GDN, 140, sizes, BF16)
+    inputs[:5] = (x.view(2, 70, *x.shape[2:]) for x in inputs[:5])
+    return Probe([*inputs, draw(2, 2, *sizes, dtype=FP32), draw(2, channels, 3)], ours, oracle, False)
+
+
+def _checkpoints(draw: Draw) -> Probe:
+    """The state that enters each tile, in 16 bits and V first. Hopper takes so many streams in clusters of four."""
+
+    @torch.no_grad()
+    def ours(*x: Tensor) -> Any:
+        flags = ("use_qk_l2norm_in_kernel", "state_v_first", "return_intermediate_states")
+        options: dict[str, Any] = dict.fromkeys(flags, True)
+        out, _, states = fla.chunk_gated_delta_rule(*x, **options)
+        return out, states[:, 1].mT
+
+    def oracle(*x: Tensor) -> Any:
+        first = reference.gated_delta_rule(*(y[:, :64] for y in x), output_final_state=True)[1]
+        return reference.gated_delta_rule(*x)[0], first
+
+    q, k, v, g, beta = (x.view(14, 150, *x.shape[2:]) for x in _tokens(draw, GDN, 14 * 150, (128, 128), BF16)[:5])
+    return Probe((q, k, v, -g.abs() / 16, beta.abs() / 2), ours, oracle, False)
+
+
 def _pools(draw: Draw) -> Probe:
     """The adapters' prefill with checkpoints, recurrent decode and convolution, on an engine's own states."""
     offsets, slots = draw.offsets([70, 3]), draw.indices([0, 1])
@@ -131,11 +168,18 @@ def _pools(draw: Draw) -> Probe:
     return Probe(inputs, ours, oracle, False)
 
 
-def _intermediates(draw: Draw) -> Probe:
-    """FlashQLA's summed gates and inverses."""
+def _intermediates(draw: Draw, back: bool = False) -> Probe:
+    """FlashQLA's summed gates and inverses, or the gradients from its backward, which takes them."""
     q, k, v, g, beta = _tokens(draw, GDN, sum(LENGTHS), (32, 32), BF16)[:5]
-    forward = partial(flash_qla.chunk_gated_delta_rule_fwd, cu_seqlens=draw.offsets(LENGTHS))
-    return Probe((q, k / 8, v, -g.abs() / 16, beta.abs() / 2), lambda *x: forward(*x)[:3], None, False)
+    offsets = draw.offsets(LENGTHS)
+
+    def ours(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> Any:
+        sums, inverses, out, *_ = flash_qla.chunk_gated_delta_rule_fwd(q, k, v, g, beta, cu_seqlens=offsets)
+        if not back:
+            return sums, inverses, out
+        return flash_qla.chunk_gated_delta_rule_bwd(q, k, v, sums, beta, inverses, v, cu_seqlens=offsets)[:5]
+
+    return Probe((q, k / 8, v, -g.abs() / 16, beta.abs() / 2), ours, None, False)
 
 
 def _convolution(draw: Draw) -> Probe:
@@ -193,11 +237,15 @@ PROBES: dict[str, Callable[[Draw], Probe]] = {
     "gdn_split_32x48": partial(_rule, rule=GDN, sizes=(32, 48), split_time=64),
     "gdn_cache": partial(_cache, rule=GDN),
     "gdn_cache_32x48": partial(_cache, rule=GDN, sizes=(32, 48)),
+    "histories": _histories,
+    "histories_32x48": partial(_histories, sizes=(32, 48)),
     "kda": partial(_rule, rule=KDA),
     "kda_32x48": partial(_rule, rule=KDA, sizes=(32, 48)),
     "kda_cache": partial(_cache, rule=KDA),
     "pools": _pools,
+    "checkpoints": _checkpoints,
     "intermediates": _intermediates,
+    "from_intermediates": partial(_intermediates, back=True),
     "convolution": _convolution,
     "norms": partial(_norms, rows=70, width=128),
     "norms_odd": partial(_norms, rows=5, width=3001),

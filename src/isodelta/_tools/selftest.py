@@ -56,7 +56,7 @@ def run(device: torch.device, names: Sequence[str], jobs: int, record: bool, con
             error = "" if verdict.error is None else f"error {verdict.error:.1e}"
             notes = "; ".join(verdict.faults) or ("as recorded" if name in known else "")
             mark = Text("  FAILED", "red") if verdict.faults else Text("  ok    ", "green")
-            console.print(mark, f"{name:17} {error:13} {verdict.digest} {notes}".rstrip(), soft_wrap=True)
+            console.print(mark, f"{name:18} {error:13} {verdict.digest} {notes}".rstrip(), soft_wrap=True)
     if failed := [name for name, verdict in verdicts.items() if verdict.faults]:
         console.print(f"{len(failed)} of {len(verdicts)} failed." + " No digest was recorded." * record)
     elif record:
