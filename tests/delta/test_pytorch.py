@@ -79,6 +79,8 @@ def test_path_is_reported(kind):
     x = kind.tokens(1)
     expected = ["cpu"] if x.q.is_cpu else ["portable", "hopper"] if kind.key_dim == 128 else ["portable"]
     assert isodelta.gated_delta_rule_path(x.k, x.v) in expected
+    with pytest.raises(TypeError, match="it must be a tensor"):
+        isodelta.gated_delta_rule_path(kind.key_dim, kind.value_dim)
 
 
 @pytest.mark.parametrize(("length", "heads", "v_heads"), [(256, 2, 4), (4096, 16, 48)])

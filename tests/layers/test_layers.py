@@ -159,6 +159,10 @@ def test_a_backward_through_the_cache_raises():
         ({"v_heads": 3}, ValueError, "v_heads is 3; it must be a multiple of heads"),
         ({"key_dim": 512}, ValueError, "key_dim is 512"),
         ({"conv_width": 1}, ValueError, "conv_width is 1"),
+        ({"conv_width": None}, TypeError, "conv_width is a NoneType"),
+        ({"hidden_size": 8.0}, TypeError, "hidden_size is a float"),
+        ({"hidden_size": -8}, ValueError, "hidden_size is -8"),
+        ({"beta_scale": None}, TypeError, "beta_scale is a NoneType"),
         ({"beta_scale": 3}, ValueError, "beta_scale is 3"),
         ({"eps": -1.0}, ValueError, "eps is -1"),
         ({"value_dim": 8.0}, TypeError, "value_dim is a float"),
@@ -166,7 +170,7 @@ def test_a_backward_through_the_cache_raises():
 )
 def test_bad_options(options, error, message):
     with pytest.raises(error, match=message):
-        GatedDeltaNet(HIDDEN, 2, **options)
+        GatedDeltaNet(**{"hidden_size": HIDDEN, "heads": 2} | options)
 
 
 def test_bad_calls_change_nothing():

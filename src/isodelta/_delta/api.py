@@ -192,4 +192,6 @@ def check(
 
 def gated_delta_rule_path(k: Tensor, v: Tensor) -> ops.Path:
     """Which kernels `gated_delta_rule` runs on such keys and values: "hopper", "portable" or "cpu"."""
+    for name, x in (("k", k), ("v", v)):
+        checks.tensor(name, x, checks.FLOATS)
     return ops.choose_path(k.device, k.dtype, k.shape[-1], v.shape[-1])

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 
 from isodelta._core import checks
-from isodelta.cache import StateCache
+from isodelta.cache import StateCache, validate
 from isodelta.distributed import Context
 from isodelta.nn import layouts
 from isodelta.nn.linear import Linear
@@ -23,6 +23,7 @@ class _DeltaLayer(Module):
 
     def __init__(self, hidden_size: int, form: Form, device: Device, dtype: torch.dtype | None) -> None:
         super().__init__()
+        validate.count("hidden_size", hidden_size, 1)
         form.check()
         self.hidden_size, self.form = hidden_size, form
         channels = sum(form.channels)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from isodelta import distributed
 from isodelta._conv.api import causal_conv1d
-from isodelta._core import plans
+from isodelta._core import checks, plans
 from isodelta._delta import validate as delta_validate
 from isodelta._delta.api import Gates, gated_delta_rule, kimi_delta_attention
 from isodelta._delta.call import GateForm
@@ -38,6 +38,8 @@ class Form(NamedTuple):
 
     def check(self) -> None:
         validate.sizes(0, *self[1:5], torch.float32, self.rule, 1, self.conv_width, 0)
+        checks.number("beta_scale", self.beta_scale)  # a cache and the rule would take None for these two
+        validate.count("conv_width", self.conv_width, 0)
         check_eps(self.eps)
         options = GateForm(lower_bound=self.lower_bound, beta_scale=self.beta_scale)
         delta_validate.gates(options, torch.empty(0, 0, 0, 0, device="meta"))
