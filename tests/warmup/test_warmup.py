@@ -94,6 +94,13 @@ def test_scratch_tensors_keep_the_examples_layout(view):
     assert not y.any()
 
 
+@pytest.mark.parametrize("gap", [0, 1, 16, 48])
+def test_scratch_tensors_have_gaps_where_the_example_has(gap):
+    """The convolution's backward has a variant for dense rows."""
+    x = torch.ones(1, 2, 24 + gap)[..., :24]
+    assert examples._zeros_like(x, 3, 7).is_contiguous() == x.is_contiguous()
+
+
 def test_bad_input():
     norm, x = isodelta.nn.RMSNorm(8), torch.zeros(1, 2, 1, 16)
     for error, message, targets, options in (

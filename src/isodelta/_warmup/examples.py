@@ -68,7 +68,9 @@ def _resized(arguments: dict[str, Any], count: int, length: int, training: bool)
 
 
 def _zeros_like(x: Tensor, *leading: int) -> Tensor:
-    """With other leading sizes. A kernel is compiled for the inner strides and the alignment, so those stay."""
+    """With other leading sizes. A kernel is compiled for the inner strides, the alignment and whether there are gaps
+    between rows, so those stay.
+    """
     shape, inner = (*leading, *x.shape[len(leading) :]), x.stride()[len(leading) :]
     if len(shape) != x.ndim:  # left for the call's own checks
         return x.detach()
@@ -77,7 +79,8 @@ def _zeros_like(x: Tensor, *leading: int) -> Tensor:
     if step < row:  # time is not the outer axis
         order = sorted(range(x.ndim), key=x.stride, reverse=True)
         return torch.empty_permuted(shape, order, dtype=x.dtype, device=x.device).zero_()
-    step, offset = row + (step - row) % 16, x.data_ptr() % 16 // x.itemsize
+    gap = step - row and (step - row - 1) % 16 + 1
+    step, offset = row + gap, x.data_ptr() % 16 // x.itemsize
     outer = [step * math.prod(leading[i + 1 :]) for i in range(len(leading))]
     memory = torch.zeros(offset + step * math.prod(leading), dtype=x.dtype, device=x.device)
     return memory.as_strided(shape, (*outer, *inner), offset)
