@@ -16,9 +16,8 @@ def add_shares(
     """Both tensors are fresh, so the width alone decides the layout, and with it the order inside `tl.sum`."""
     column = tl.program_id(0).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for first in tl.range(
-        0, lanes, ROWS, num_stages=4
-    ):  # there are few programs, so each keeps several tiles in flight
+    # There are few programs, so each keeps several tiles in flight.
+    for first in tl.range(0, lanes, ROWS, num_stages=4):
         lane = first + tl.arange(0, ROWS)[:, None]
         total += tl.load(shares + lane.to(tl.int64) * PITCH + column, (lane < lanes) & (column < PITCH), other=0.0)
     tl.store(dweight + column, tl.sum(total, 0), column < WIDTH)

@@ -1,1 +1,1 @@
-"""The Triton kernels. All but `rerun` serve the Hopper path too."""
+"""The Triton kernels. All but `rerun` and `plain` serve the Hopper path too."""
