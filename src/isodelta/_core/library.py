@@ -80,7 +80,8 @@ def needs_dispatch(*tensors: Tensor | None, autograd: bool = True) -> bool:
     return False
 
 
-_dual_level = functools.partial(vars(forward_ad).get, "_current_level", -1)  # replays read it too
+# Replays read it too, so it runs no Python.
+_dual_level: Callable[[], Any] = functools.partial(vars(forward_ad).get, "_current_level", -1)
 
 
 def _refuse_tangents(tensors: tuple[Tensor | None, ...]) -> None:

@@ -137,8 +137,9 @@ def forward(call: Call) -> None:
         options = form.lower_bound, form.beta_scale, form.linear
 
         def run(*tensors: Any) -> None:
-            gates = GateForm(*tensors[8:], *options)
-            _run(Call(*tensors[:6], call.scale, call.normalize, gates, None, *tensors[6:8]), sequences)
+            q, k, v, g, beta, out, initial, final, A_log, dt_bias = tensors
+            gates = GateForm(A_log, dt_bias, *options)
+            _run(Call(q, k, v, g, beta, out, call.scale, call.normalize, gates, None, initial, final), sequences)
 
         tensors = call.q, call.k, call.v, call.g, call.beta, call.out, call.initial, call.final
         tape.run(run, (*tensors, form.A_log, form.dt_bias), (*sequences, call.scale, call.normalize, *options))

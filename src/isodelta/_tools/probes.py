@@ -117,7 +117,8 @@ def _histories(draw: Draw, sizes: tuple[int, int] = (128, 128)) -> Probe:
     def ours(*x: Tensor) -> Any:
         cache = isodelta.StateCache(3, 1, 2, *sizes, dtype=BF16, device=draw.device, conv_width=4)
         cache.load(slots, x[7], conv_state=x[8])
-        out = cache.extend(*x[:5], slots, gates=isodelta.Gates(*x[5:7]))
+        q, k, v, g, beta = x[:5]
+        out = cache.extend(q, k, v, g, beta, slots, gates=isodelta.Gates(*x[5:7]))
         return out, cache.state(slots), cache.conv_state(slots), cache.lengths(slots).float()
 
     def oracle(*x: Tensor) -> Any:
@@ -133,7 +134,7 @@ def _checkpoints(draw: Draw) -> Probe:
     """The state that enters each tile, in 16 bits and V first. Hopper takes so many streams in clusters of four."""
 
     @torch.no_grad()
-    def ours(*x: Tensor) -> Any:
+    def ours(*x: Any) -> Any:
         flags = ("use_qk_l2norm_in_kernel", "state_v_first", "return_intermediate_states")
         options: dict[str, Any] = dict.fromkeys(flags, True)
         out, _, states = fla.chunk_gated_delta_rule(*x, **options)

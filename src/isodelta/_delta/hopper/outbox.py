@@ -70,7 +70,7 @@ def carry(stretch: Stretch, states: States) -> None:
             piece, cursor = next_piece(stretch, cursor)
             for token in range(piece.start, piece.end, 64):
                 ptx.do("bar.arrive $1, 64;", ",r", (_FREE + own_block(),))
-                slot = index(rows.indices, (token >> 6) + piece.sequence)
+                slot = index(rows.indices, (token >> 6) + piece.sequence)  # type: ignore[union-attr]
                 ptx.do("bar.sync $1, 64;", ",r", (_FULL + own_block(),))
-                if (piece.status == LIVE) & (slot >= 0) & (slot < rows.limit):
+                if (piece.status == LIVE) & (slot >= 0) & (slot < rows.limit):  # type: ignore[union-attr]
                     _send(states.checkpoints, slot, piece.head)
