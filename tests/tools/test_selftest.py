@@ -35,7 +35,13 @@ def records(tmp_path, monkeypatch):
 
 def spoil(monkeypatch, change):
     run = ops.run
-    monkeypatch.setattr(ops, "run", lambda call, *rest: (run(call, *rest), change(call)))
+
+    def spoilt(call, *rest):
+        kept = run(call, *rest)
+        change(call)
+        return kept
+
+    monkeypatch.setattr(ops, "run", spoilt)
 
 
 def last_bit(call):
