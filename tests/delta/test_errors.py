@@ -117,11 +117,12 @@ def test_checking_names_a_positive_gate(kind):
 
 
 @pytest.mark.usefixtures("checking")
-def test_checking_names_a_negative_strength(kind):
+@pytest.mark.parametrize("beta", [-0.5, 2.5])
+def test_checking_names_a_strength_out_of_range(kind, beta):
     x = kind.tokens(9)
-    x.beta[0, 8, 1] = -0.5
+    x.beta[0, 8, 1] = beta
     assert run(x, [0, 8])[0].isfinite().all()
-    with pytest.raises(ValueError, match=r"beta holds -0\.5; it is a write strength, not a logit"):
+    with pytest.raises(ValueError, match=f"beta holds {beta}; it is a write strength, not a logit"):
         run(x)
 
 

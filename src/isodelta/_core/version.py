@@ -5,7 +5,7 @@ import platform
 import torch
 
 __version__ = "0.1.0"
-ARITHMETIC = 3  # goes up in any release that changes a bit of any result
+ARITHMETIC = 4  # goes up in any release that changes a bit of any result
 
 
 def fingerprint(device: torch.device | str | int) -> str:

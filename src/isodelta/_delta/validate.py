@@ -1,5 +1,6 @@
 """The delta rule's checks: of forms before every call, and of values where they are wanted."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -97,12 +98,15 @@ def values(call: Call) -> None:
             )
         if not call.gates.linear and (wrong := g[g > 0]).numel():
             raise ValueError(f"g holds {wrong[0]:.4g}; it is a log decay, so it must be at most 0")
-    if call.gates.beta_scale is None and not call.beta.min().item() >= 0:
-        beta = call.beta[live_rows(call)]
-        if (wrong := beta[beta < 0]).numel():
-            raise ValueError(
-                f"beta holds {wrong[0]:.4g}; it is a write strength, not a logit, so it must be at least 0"
-            )
+    if call.gates.beta_scale is None:
+        least, most = (x.item() for x in call.beta.aminmax())
+        limit = 2 if call.normalize else math.inf  # short keys allow more; see `divergence`
+        if not 0 <= least <= most <= limit:
+            beta = call.beta[live_rows(call)]
+            if (wrong := beta[(beta < 0) | (beta > limit)]).numel():
+                raise ValueError(
+                    f"beta holds {wrong[0]:.4g}; it is a write strength, not a logit, so it must be from 0 to 2"
+                )
 
 
 def divergence(call: Call) -> None:
