@@ -88,15 +88,15 @@ def name_of(kernel):
 
 def kernels():
     """Triton's all have a launcher. Those that the Hopper driver launches are named for their rule."""
-    found = set()
+    found = {}
     for module in pkgutil.walk_packages(isodelta.__path__, "isodelta."):
         if not module.name.startswith(("isodelta.integrations", "isodelta._tools", "isodelta.__main__")):
             for value in vars(importlib.import_module(module.name)).values():
                 for x in value if isinstance(value, tuple) else [value]:
                     if isinstance(x, Launcher):
-                        found.add(name_of(x.kernel))
+                        found[name_of(x.kernel)] = x.kernel
                     elif isinstance(x, triton.JITFunction) and x.__name__.startswith(("gated_delta", "kimi_delta")):
-                        found.add(name_of(x))
+                        found[name_of(x)] = x
     return found
 
 
@@ -127,7 +127,7 @@ def main():
     with ThreadPoolExecutor(args.jobs) as threads:
         futures = [threads.submit(sanitize, tool, name) for tool in args.tools for name in names]
     clean, reached = zip(*(future.result() for future in futures), strict=True)
-    missed = set() if args.only else kernels().difference(*reached)
+    missed = set() if args.only else set(kernels()).difference(*reached)
     for kernel in sorted(missed):
         print(f"No probe launches {kernel}")
     return int(bool(missed) or not all(clean))

@@ -10,7 +10,7 @@ import triton  # before any part of it, or two threads' first imports can meet h
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from isodelta._core import cuda, plans
+from isodelta._core import cuda, keys, plans
 
 _compiled: dict[tuple[Any, ...], Any] = {}
 _AMD = torch.version.hip is not None  # there Triton also specialises on whether 32-bit offsets reach all of a storage
@@ -79,6 +79,7 @@ class Launcher:
         compiled: Any = _compiled.get(lookup := tuple(key))
         elsewhere = device != torch._C._cuda_getDevice()
         if launched := compiled is None or elsewhere:
+            keys.settle(self.kernel)
             with torch.cuda.device(device), turn_to_compile(lookup):
                 torch.cuda.set_device(device)  # a new thread has no context yet, and tensor maps need one
                 if reserve or claim:

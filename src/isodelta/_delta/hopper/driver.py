@@ -19,7 +19,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from isodelta._core import cuda, plans
+from isodelta._core import cuda, keys, plans
 from isodelta._core.launch import turn_to_compile
 from isodelta._delta.hopper import releases
 from isodelta._delta.hopper.fragments import WARPS
@@ -110,6 +110,7 @@ class Variant:
 
     @staticmethod
     def of(function: Any, arguments: tuple[Any, ...], warps: int = WARPS, resident: int = 1) -> "Variant":
+        keys.settle(function)  # before a variant is hashed
         types = tuple(map(_type_of, arguments, function.arg_names))
         return Variant(function, types, tuple(_constants(arguments)), warps, resident)
 

@@ -44,7 +44,7 @@ def run_scan(maps: Tensor, chains: Tensor, states: Tensor, back: bool, starts: T
 def _plan_scan(
     device: int, matrices: int, chains: int, v_heads: int, width: int, back: bool, strides: Any
 ) -> driver.Launch:
-    values, columns = scan_arguments(matrices, chains, width, back, strides), width // scan.COLUMNS.value
+    values, columns = scan_arguments(matrices, chains, width, back, strides), width // scan.SPAN.value
     program = program_of(driver.Variant.of(scan.gated_delta_scan, values), device, scan.SHARED.value)
     at_once = min(chains, max(1, _processors(device) // (columns * v_heads)))
     return driver.Launch(program, [((columns, v_heads, at_once), values)])

@@ -12,7 +12,7 @@ from isodelta._delta.hopper.fragments import BLOCK, MATRIX, cut, glue, indices, 
 from isodelta._delta.hopper.maps.reach import follow
 from isodelta._delta.hopper.states import Pool
 
-COLUMNS, _DENSE = gl.constexpr(16), gl.constexpr(1)
+SPAN, _DENSE = gl.constexpr(16), gl.constexpr(1)
 _LOAD_FLOATS = gl.constexpr("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {$0, $1, $2, $3}, [$4];")
 # After two places for the state, each pair has one for M: four boxes of 128 rows and 32 floats.
 _BOX = gl.constexpr(2 * MATRIX.value)
@@ -24,7 +24,7 @@ SHARED = gl.constexpr(_BARRIERS.value + 16)
 def _own_rows(base: gl.tensor, stride: gl.tensor, MIXED: gl.constexpr, step: gl.tensor = _DENSE) -> gl.tensor:
     """Into a matrix of 128 rows that two neighbouring warpgroups share."""
     thread = ptx.thread_here()
-    row, column = indices(COLUMNS)
+    row, column = indices(SPAN)
     base += stride * (16 * (thread >> 5 & 7) + _mix(thread >> 2 & 7, MIXED)) + step * 2 * (thread & 3)
     return base + (stride * (row & 8) + step * (column & ~6))
 
@@ -93,7 +93,7 @@ def _mapped(high: gl.tensor, low: gl.tensor, constant: gl.tensor, pair: gl.tenso
 def _load_constant(
     own: gl.tensor, matrix: gl.tensor, maps: gl.tensor, width: gl.tensor, wanted: gl.tensor, BACK: gl.constexpr
 ) -> gl.tensor:
-    constant, column = gl.zeros([64, 16], gl.float32, BLOCK), COLUMNS * gl.program_id(0)
+    constant, column = gl.zeros([64, 16], gl.float32, BLOCK), SPAN * gl.program_id(0)
     if wanted & (column < 128):
         at = own if BACK else maps + matrix.to(gl.int64) * (128 * 256) + column
         constant = ptx.load_global(_own_rows(at, width if BACK else 256, not BACK), True)
@@ -112,7 +112,7 @@ def gated_delta_scan(
     BACK: gl.constexpr,
 ) -> None:
     """The grid is (width / 16, HV, a few chains)."""
-    pair, column, head, v_heads = ptx.warp() >> 3, COLUMNS * gl.program_id(0), gl.program_id(1), gl.num_programs(1)
+    pair, column, head, v_heads = ptx.warp() >> 3, SPAN * gl.program_id(0), gl.program_id(1), gl.num_programs(1)
     ptx.declare_shared()
     if ptx.warp() & 7 == 0:
         ptx.init_barrier(ptx.shared(_BARRIERS) + 8 * pair, 1)

@@ -84,7 +84,7 @@ def find_job(
 ) -> gl.tensor:
     """Whether the block has a sequence. If so, its job is posted, and its turn has come. For `watched` see `scout`."""
     GDN: gl.constexpr = gates.channel_stride is None
-    AT: gl.constexpr = JOB if GDN else places.JOB
+    AT: gl.constexpr = JOB if GDN else places.OWN_JOB
     ptx.declare_shared()
     stored.declare_stack()
     warp = ptx.warp()

@@ -13,12 +13,12 @@ from isodelta._delta.hopper.kda import channels
 from isodelta._delta.hopper.kda.handover import load_fragment, store_fragment
 from isodelta._delta.portable.kda.levels import GAIN
 
-_WHOLES, SIZE = gl.constexpr(2 * MATRIX.value), gl.constexpr(2 * MATRIX.value + 2048)  # bytes
+_WHOLES, BYTES = gl.constexpr(2 * MATRIX.value), gl.constexpr(2 * MATRIX.value + 2048)  # bytes
 
 
 @gluon.jit
 def _own(logs: gl.tensor) -> gl.tensor:
-    return logs.to(gl.int64) + gl.program_id(0).to(gl.int64) * SIZE
+    return logs.to(gl.int64) + gl.program_id(0).to(gl.int64) * BYTES
 
 
 @gluon.jit
@@ -42,7 +42,7 @@ def store_wholes(logs: gl.tensor, half: gl.tensor, totals: gl.tensor) -> None:
 @gluon.jit
 def prefetch(logs: gl.tensor) -> None:
     if ptx.warp() == 0:
-        ptx.do_once("cp.async.bulk.prefetch.L2.global [$1], $2;", ",l,n", (_own(logs), gl.to_tensor(SIZE)))
+        ptx.do_once("cp.async.bulk.prefetch.L2.global [$1], $2;", ",l,n", (_own(logs), gl.to_tensor(BYTES)))
 
 
 @gluon.jit

@@ -31,7 +31,6 @@ from isodelta._delta.hopper.ptx import shared
 from isodelta._delta.hopper.step import stored
 from isodelta._delta.hopper.step.kda import fold, gather, notes, operands, prefetch
 from isodelta._delta.hopper.step.kda.places import (
-    IMAGE,
     KEYS,
     OUT,
     PER_NEAR,
@@ -40,6 +39,7 @@ from isodelta._delta.hopper.step.kda.places import (
     READOUT,
     SCALES,
     SCORES,
+    SOLVE,
     VALUES,
     VECTORS,
     Block,
@@ -93,13 +93,13 @@ def _weigh_far(sums: gl.tuple, index: gl.tensor, partner: gl.tensor) -> None:
     p = narrow(sums[0] * columns * p_rows, gl.float16)
     ptx.sync_warp()
     store_block(shared(SCORES) + PER_NEAR * partner + 16 * ptx.lane(), p, False)
-    inverse.store_block_at(shared(IMAGE), index, partner, narrow(sums[1] * n_rows * columns, gl.float16), False)
+    inverse.store_block_at(shared(SOLVE), index, partner, narrow(sums[1] * n_rows * columns, gl.float16), False)
 
 
 @gluon.jit
 def _solve(index: gl.tensor, dtype: gl.constexpr, NORMALIZE: gl.constexpr) -> None:
     """Store the block's rows of `readout`."""
-    token, vectors, image = gl.arange(0, 64, ROWS), shared(VECTORS), shared(IMAGE)
+    token, vectors, image = gl.arange(0, 64, ROWS), shared(VECTORS), shared(SOLVE)
     near, lanes = ptx.load_shared(_own_pairs()), 16 * (ptx.thread_here() & 31)
     p_rows = ptx.load_shared(vectors + prepare.P_ROWS + 4 * token)[:, None]
     rests = ptx.load_shared(vectors + prepare.K_RESTS + vector_offset(token))[:, None]

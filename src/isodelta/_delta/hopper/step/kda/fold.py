@@ -26,7 +26,7 @@ from isodelta._delta.hopper.ptx import shared
 from isodelta._delta.hopper.step import stored
 from isodelta._delta.hopper.step.kda import notes, operands
 from isodelta._delta.hopper.step.kda.operands import PIECE
-from isodelta._delta.hopper.step.kda.places import DECAY, IMAGE, VECTORS, WRITES, recall
+from isodelta._delta.hopper.step.kda.places import DECAY, SOLVE, VECTORS, WRITES, recall
 from isodelta._delta.hopper.step.stored import Storage
 
 
@@ -79,7 +79,7 @@ def _store_earlier_writes(dtype: gl.constexpr) -> None:
 @gluon.jit
 def _solve_update(dtype: gl.constexpr) -> gl.tuple:
     scales = ptx.load_shared(shared(VECTORS) + prepare.NOTES + 4 * gl.arange(0, 64, ROWS))[:, None], 1.0
-    return gdn.solve(shared(IMAGE), ptx.warp(), gl.zeros([64, 64], gl.float16, BLOCK), scales, shared(VECTORS), dtype)[
+    return gdn.solve(shared(SOLVE), ptx.warp(), gl.zeros([64, 64], gl.float16, BLOCK), scales, shared(VECTORS), dtype)[
         0
     ]
 
@@ -88,7 +88,7 @@ def _solve_update(dtype: gl.constexpr) -> gl.tuple:
 def _solved(r: gl.tuple) -> gl.tuple:
     """The strips of U^T for both halves of V. `update` has taken N's place."""
     lane, zero = ptx.thread_here(), gl.zeros([64, 16], gl.float32, BLOCK)
-    lanes = shared(IMAGE) + 16 * (lane & 7 | lane >> 1 & 8 | lane << 1 & 16)
+    lanes = shared(SOLVE) + 16 * (lane & 7 | lane >> 1 & 8 | lane << 1 & 16)
     low: gl.tuple = ()
     high: gl.tuple = ()
     for i in gl.static_range(4):
@@ -108,7 +108,7 @@ def fold(r: gl.tuple, base: gl.tensor) -> None:
     _receive()
     for j in gl.static_range(4):
         if j <= ptx.warp():
-            inverse.store_block_at(shared(IMAGE), own_block(), j, update[j], False)
+            inverse.store_block_at(shared(SOLVE), own_block(), j, update[j], False)
     _store_earlier_writes(dtype)
     ptx.sync_warpgroup()
     u = _solved(r)

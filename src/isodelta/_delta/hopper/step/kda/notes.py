@@ -13,9 +13,9 @@ from isodelta._delta.hopper.step.stored import Storage
 
 # Offsets in bytes. First come `prepare`'s vectors, from its second on. Then follow an image of the memory in which
 # `inverse` solves, the right operands of levels 4 and 5, and R.
-IMAGE, NEXT, FAR, RESIDUALS = (gl.constexpr(512 * i) for i in (3, 14, 22, 38))
+SOLVED, NEXT, FAR, RESIDUALS = (gl.constexpr(512 * i) for i in (3, 14, 22, 38))
 PER_BLOCK = gl.constexpr(4096)  # of each of the last three
-_COUNT, MARKS = (gl.constexpr(IMAGE.value + 1536 + i) for i in (0, 4))  # of the blocks, and `scout`'s
+_COUNT, MARKS = (gl.constexpr(SOLVED.value + 1536 + i) for i in (0, 4))  # of the blocks, and `scout`'s
 SIZE = gl.constexpr(layout.NOTES)
 
 
@@ -55,7 +55,7 @@ def gather(noted: gl.tensor, blocks: gl.tensor, dtype: gl.constexpr) -> None:
     wanted = (place < _vector_bytes(dtype)) & (place & 255 < 64 * blocks)
     ptx.do(text, ",r,l,b", (shared(places.VECTORS) + 256 + place, noted + place, wanted))
     for i in gl.static_range(0, 3 * 2048, 2048):
-        moved = shared(places.IMAGE) + place + i, noted + place + (IMAGE + i)
+        moved = shared(places.SOLVE) + place + i, noted + place + (SOLVED + i)
         ptx.do(text, ",r,l,b", moved + (place + i < image_size(blocks),))
 
 
@@ -69,7 +69,7 @@ def keep_solved(noted: gl.tensor, block: gl.tensor, dtype: gl.constexpr) -> None
     for j in range(-1, block + 1):
         ptx.keep_rolled()
         place = gl.where(j < 0, total_at(block), 2048 * block + 512 * j) + 16 * lane
-        ptx.copy_out(shared(places.IMAGE) + place, noted + (IMAGE + place))
+        ptx.copy_out(shared(places.SOLVE) + place, noted + (SOLVED + place))
 
 
 @gluon.jit

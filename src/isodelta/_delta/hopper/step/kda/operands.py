@@ -15,13 +15,13 @@ from isodelta._delta.hopper.step.kda import notes
 from isodelta._delta.hopper.step.kda.places import (
     AGAIN,
     FAR,
-    IMAGE,
     KEYS,
     LOGS,
     NEAR,
     PER_FAR,
     PER_NEAR,
     QUERIES,
+    SOLVE,
     VECTORS,
 )
 from isodelta._delta.rounding import LOG2E
@@ -113,7 +113,7 @@ def load(address: gl.tensor, dtype: gl.constexpr, TRANSPOSE: gl.constexpr = True
 
 @gluon.jit
 def total_at(block: gl.tensor) -> gl.tensor:
-    return shared(IMAGE) + notes.total_at(block) + 4 * ptx.read("%tid.x")
+    return shared(SOLVE) + notes.total_at(block) + 4 * ptx.read("%tid.x")
 
 
 @gluon.jit

@@ -20,10 +20,10 @@ PER_NEAR, PER_FAR, FAR = map(gl.constexpr, (6144, 8192, 3 * MATRIX.value))
 SCORES, OUT, READOUT = map(gl.constexpr, (0, 512, 2048))
 AGAIN = gl.constexpr(512 + 256)  # bytes for a token whose log decays and key come again
 
-WRITES, IMAGE = gl.constexpr(5 * MATRIX.value), gl.constexpr(7 * MATRIX.value)  # a fold's, and `inverse`'s
+WRITES, SOLVE = gl.constexpr(5 * MATRIX.value), gl.constexpr(7 * MATRIX.value)  # a fold's, and `inverse`'s
 READERS = WRITES  # which leave room for the last block's
 VECTORS = gl.constexpr(8 * MATRIX.value)  # `prepare`'s
-SCALES, DECAY, JOB, CHOSEN, COUNT, NEAR = (
+SCALES, DECAY, OWN_JOB, CHOSEN, COUNT, NEAR = (
     gl.constexpr(VECTORS.value + prepare.VECTORS_SIZE.value + i) for i in (0, 512, 1024, 1256, 1264, 1280)
 )
 SHARED = NEAR.value + 16 * 68
@@ -37,4 +37,4 @@ class Block(NamedTuple):
 
 @gluon.jit
 def recall() -> Job:
-    return requests.recall(ptx.anew(shared(JOB)))
+    return requests.recall(ptx.anew(shared(OWN_JOB)))

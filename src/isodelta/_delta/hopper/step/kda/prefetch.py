@@ -30,7 +30,7 @@ def prefetch_rows(slot: gl.tensor, storage: Storage) -> None:
         length, pending, folded, _ = requests.load_cursor(home.cursor, True)
         start, noted = gl.minimum(gl.maximum(length + pending - folded, 0), 63), notes.locate(home, storage)
         rings(home, storage, requests.ring_row(folded + (start & 48), storage), start & 15, 1)
-        to_l2(noted, gl.where(start < 16, 0, notes.IMAGE + notes.image_size(start >> 4)))
+        to_l2(noted, gl.where(start < 16, 0, notes.SOLVED + notes.image_size(start >> 4)))
         to_l2(noted + notes.NEXT, notes.PER_BLOCK * (start >> 4 & 1))
         to_l2(noted + notes.FAR, notes.PER_BLOCK * (start >> 4 & 2))
 
