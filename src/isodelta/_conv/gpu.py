@@ -105,7 +105,8 @@ def backward(
     plan, tiles, inputs, packing = _prepare(call, dy, backward=True)
     dfilter = dx.new_empty((plan.width + 1, plan.channels), dtype=torch.float32)
     pitch = -(-dfilter.numel() // 16) * 16  # for the sum's wide loads
-    parts = dfilter.new_empty((tiles * plan.fold, pitch))
+    alone = tiles * plan.fold == 1  # a lone share is the sum
+    parts = dfilter if alone else dfilter.new_empty((tiles * plan.fold, pitch))
     if dinitial is not None and call.cu_seqlens is not None:
         dinitial.fill_(torch.nan)  # stays where the offsets are at fault
     dfinal = None if dfinal is None else dfinal.contiguous()
@@ -115,5 +116,6 @@ def backward(
         (tiles * plan.blocks, 1, 1), *inputs, *packing, *_strided(initial, 3), dfinal, dx, dinitial, parts,
         pitch // plan.unit, plan, dense, num_warps=plan.warps, **limit,
     )  # fmt: skip
-    shares.add(parts, dfilter, 8 if plan.channels <= 400 else 32 if plan.channels <= 16384 else 512)
+    if not alone:
+        shares.add(parts, dfilter, 8 if plan.channels <= 400 else 32 if plan.channels <= 16384 else 512)
     return dfilter
