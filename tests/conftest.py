@@ -19,6 +19,15 @@ def pytest_collection_modifyitems(config, items):
                 item.add_marker(pytest.mark.skip(reason="needs a GPU"))
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """LLVM drops inline assembly whose constraints it cannot meet, and only prints an error."""
+    report = yield
+    if report.when == "call" and report.passed and "error: constraint" in report.capstderr:
+        report.outcome, report.longrepr = "failed", "LLVM dropped an instruction of a kernel"
+    return report
+
+
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return torch.device(request.param, 0) if request.param == "cuda" else torch.device("cpu")

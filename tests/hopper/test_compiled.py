@@ -78,6 +78,8 @@ def test_products_overlap_and_no_loop_spills(name, blocks, monkeypatch, capsys, 
     ptx = kernel.asm["ptx"]
     assert not re.findall(r"\bbar(?:rier)?\.sync\s+0", ptx[ptx.index("griddepcontrol") :])
     assert kernel.metadata.shared == 4
+    if blocks == 6:  # K to four blocks, and Q to each pair
+        assert set(re.findall(r"tensor.*multicast.*, (\d+);", ptx)) == {"15", "3", "12"}
     assert buffers.total_size(blocks) <= 227 * 1024
     # The launch passes one cell for each leaf, three for a tensor map, and two more.
     leaves = [x for x in driver._leaves(arguments) if x is not None and type(x) is not driver.Constant]

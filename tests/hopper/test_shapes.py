@@ -12,9 +12,10 @@ from delta.test_slots import call, call_on_pool
 
 pytest.importorskip("triton")
 
-from isodelta._delta.hopper import forward, shapes
+from isodelta._delta.hopper import forward, releases, shapes
 
 H100 = {1: 132, 2: 66, 4: 30, 6: 17}
+SHAPES = [blocks for blocks in shapes.PACE if blocks != 6 or releases.has_twins()]
 
 
 def test_the_candidates_divide_all_shares_between_them():
@@ -66,7 +67,7 @@ def test_every_shape_and_cut_gives_the_same_bits(tuned, monkeypatch):
     x = x._replace(k=x.k * 10 ** (5 * torch.rand_like(x.k[..., :1]) - 2))  # fp16 rescales such keys
     assert_accurate(x, offsets, states)
     expected = run(x, offsets, states)
-    for blocks, team_size, teams in itertools.product(shapes.PACE, (1, 2), (1, 3, 7, 15, 150)):
+    for blocks, team_size, teams in itertools.product(SHAPES, (1, 2), (1, 3, 7, 15, 150)):
         force(monkeypatch, blocks, team_size, teams)
         assert_same_results(run(x, offsets, states), expected)
 
@@ -92,7 +93,7 @@ def test_every_shape_leaves_the_same_narrow_checkpoints(tuned, shift, monkeypatc
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("blocks", shapes.PACE)
+@pytest.mark.parametrize("blocks", SHAPES)
 def test_every_shape_finishes_alike_beside_other_work(tuned, blocks, monkeypatch):
     offsets = offsets_of([3000, *torch.randint(0, 400, (60,)).tolist()])
     x, states = tuned.tokens(offsets[-1], 4, 12), tuned.states(len(offsets) - 1, 12)
@@ -107,7 +108,7 @@ def test_every_shape_finishes_alike_beside_other_work(tuned, blocks, monkeypatch
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("blocks", shapes.PACE)
+@pytest.mark.parametrize("blocks", SHAPES)
 def test_every_shape_updates_a_pool_in_place(tuned, blocks, monkeypatch):
     """With so few tiles, one chain of a cluster could write a state before another has read it."""
     offsets = offsets_of(torch.randint(0, 200, (200,)).tolist())

@@ -79,7 +79,8 @@ def _flashinfer(d: Decode) -> Bound:
     """On fp32 states. To verify, it writes the state after each draft. Copying back the accepted one is not timed."""
     from flashinfer.gdn_decode import gated_delta_rule_decode_pretranspose, gated_delta_rule_mtp
 
-    (q, k, v, a, b), turns = d.tokens, d.in_turn(d.slots)
+    q, k, v, a, b = d.tokens
+    turns = itertools.cycle([x.clone() for x in d.slots.chunk(d.calls)])  # it refuses a slice that is not aligned
     pool = d.w.state.mT.repeat(d.calls, 1, 1, 1).contiguous()
     common = {"initial_state": pool, "A_log": d.A_log, "a": a, "dt_bias": d.dt_bias, "b": b}
     if q.shape[1] == 1:
@@ -87,7 +88,7 @@ def _flashinfer(d: Decode) -> Bound:
     else:
         states = pool.new_empty(*q.shape[:2], *pool.shape[1:])
         step = functools.partial(gated_delta_rule_mtp, intermediate_states_buffer=states, disable_state_update=True)
-    return lambda: step(q, k, v, **common, initial_state_indices=next(turns)[0], use_qk_l2norm=d.w.normalize)[0]
+    return lambda: step(q, k, v, **common, initial_state_indices=next(turns), use_qk_l2norm=d.w.normalize)[0]
 
 
 DECODERS: dict[str, Callable[[Decode], Bound]] = {OURS: _isodelta, "flashinfer": _flashinfer}

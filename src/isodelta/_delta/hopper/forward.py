@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from isodelta._delta.call import Call
-from isodelta._delta.hopper import buffers, driver, shapes
+from isodelta._delta.hopper import buffers, driver, releases, shapes
 from isodelta._delta.hopper.copies import Gates, PerToken
 from isodelta._delta.hopper.driver import Constant, Pointer, TensorMap
 from isodelta._delta.hopper.kernel import Turn, gated_delta_forward
@@ -94,7 +94,8 @@ def kinds_for(base: Any) -> tuple[int, ...]:
     """The shapes of cluster. A twin's checkpoint could overwrite a state that the other has yet to read."""
     if base.gates.channel_stride is not None:
         return (buffers.KDA.value,)
-    return tuple(blocks for blocks in shapes.PACE if blocks != 6 or base.states.checkpoints is None)
+    twins = releases.has_twins() and base.states.checkpoints is None
+    return tuple(blocks for blocks in shapes.PACE if blocks != 6 or twins)
 
 
 def plan_for(base: Any, device: int, largest: int | None = None) -> tuple[driver.Launch, int]:

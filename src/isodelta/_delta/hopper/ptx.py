@@ -188,15 +188,20 @@ def fence_copy_engine() -> None:
     do("fence.proxy.async.shared::cta;")
 
 
+@gluon.constexpr_function
+def _copy_to(copy: str, operands: str, blocks: int) -> str:
+    """The mask is text. As an operand, LLVM may merge two branches' copies, find it no constant, and drop both."""
+    return f"{copy}.multicast::cluster{operands}, {blocks};" if blocks else f"{copy}{operands};"
+
+
 @gluon.jit
 def load_box(
     buffer: gl.tensor, tensor_map: gl.tensor, place: gl.tuple, barrier: gl.tensor, blocks: gl.constexpr
 ) -> None:
     """To this block if `blocks` is 0, else to each block whose bit it sets."""
     copy: gl.constexpr = "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
-    operands: gl.constexpr = " [$1], [$2, {$4, $5, $6, $7, $8}], [$3]"
-    text: gl.constexpr = copy + ".multicast::cluster" + operands + ", $9;" if blocks else copy + operands + ";"
-    do_once(text, ",r,l,r,r,r,r,r,r,n", (buffer, tensor_map, barrier) + place + (gl.to_tensor(blocks),))
+    text: gl.constexpr = _copy_to(copy, " [$1], [$2, {$4, $5, $6, $7, $8}], [$3]", blocks)
+    do_once(text, ",r,l,r,r,r,r,r,r", (buffer, tensor_map, barrier) + place)
 
 
 @gluon.jit
@@ -205,9 +210,7 @@ def load_bytes(
 ) -> None:
     """`blocks` as above."""
     copy: gl.constexpr = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
-    operands: gl.constexpr = " [$1], [$2], $3, [$4]"
-    text: gl.constexpr = copy + ".multicast::cluster" + operands + ", $5;" if blocks else copy + operands + ";"
-    do_once(text, ",r,l,n,r,n", (buffer, source, size, barrier, gl.to_tensor(blocks)))
+    do_once(_copy_to(copy, " [$1], [$2], $3, [$4]", blocks), ",r,l,n,r", (buffer, source, size, barrier))
 
 
 @gluon.jit

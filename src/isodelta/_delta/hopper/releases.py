@@ -14,10 +14,18 @@ import triton
 OLDEST, NEWEST = (3, 6), (3, 9)
 
 
+def _release() -> tuple[int, ...]:
+    return tuple(int(part) for part in triton.__version__.split(".")[:2])
+
+
+def has_twins() -> bool:
+    """Whether to use clusters of six. They are tuned for 3.6; under 3.9 their loop leaves the uniform registers."""
+    return _release() == OLDEST
+
+
 @functools.cache
 def supported() -> bool:
-    release = tuple(int(part) for part in triton.__version__.split(".")[:2])
-    if OLDEST <= release <= NEWEST:
+    if OLDEST <= _release() <= NEWEST:
         return True
     warnings.warn(
         f"isodelta's Hopper kernels serve Triton {OLDEST[0]}.{OLDEST[1]} to {NEWEST[0]}.{NEWEST[1]}, and this is "
