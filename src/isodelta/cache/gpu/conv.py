@@ -67,7 +67,8 @@ def convolve_slots(
     tile, share = (tl.program_id(0) // PLAN.blocks).to(tl.int64), tl.program_id(0) % PLAN.blocks
     head, piece = share // GEOMETRY.conv_pieces, share % GEOMETRY.conv_pieces
     own = piece * PLAN.block + tl.arange(0, PLAN.block)
-    channel, inside = requests.conv_channel(own, head, heads, GEOMETRY), own < OWN
+    # The sum is made here, since Triton 3.8 drops a hint on the result of a call.
+    channel, inside = own + requests.conv_shift(own, head, heads, GEOMETRY), own < OWN
     RUN: tl.constexpr = min(K & -K, OWN & -OWN, PLAN.block)  # channels that are sure to stay neighbours
     channel = tl.max_contiguous(tl.multiple_of(channel, RUN), RUN)
     sequence, batch, start, length, first, fault = stages.find(tile, cu_seqlens, cu_stride, sequences, tokens, PLAN)

@@ -119,7 +119,7 @@ def read_inputs(
     filler = tl.where(slot < 0, 0.0, float("nan")).to(result.dtype.element_ty)
     for first in range(0, OWN, PIECE):
         own = first + tl.arange(0, PIECE)
-        to = result + (n * heads * OWN + requests.conv_channel(own, head, heads, GEOMETRY)) * LAG
+        to = result + (n * heads * OWN + (own + requests.conv_shift(own, head, heads, GEOMETRY))) * LAG
         for i in tl.static_range(LAG):
             row = (cursor[0] + (GEOMETRY.conv_rows - LAG + i)) % GEOMETRY.conv_rows
             tl.store(to + i, tl.load(ring + row * OWN + own, live & (own < OWN), filler), own < OWN)
@@ -180,6 +180,6 @@ def begin_blocks(
         ring = typed(block + GEOMETRY.conv_at, inputs.dtype.element_ty) + (GEOMETRY.conv_rows - LAG) * OWN
         for first in range(0, OWN, PIECE):
             own = first + tl.arange(0, PIECE)
-            at = inputs + n * inputs_row + requests.conv_channel(own, head, heads, GEOMETRY) * inputs_channel
+            at = inputs + n * inputs_row + (own + requests.conv_shift(own, head, heads, GEOMETRY)) * inputs_channel
             for i in tl.static_range(LAG):
                 tl.store(ring + i * OWN + own, tl.load(at + i * inputs_token, own < OWN), own < OWN)

@@ -65,11 +65,11 @@ def snapshot_cursor(position: tl.tensor, after: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
-def conv_channel(own: tl.tensor, head: tl.tensor, heads: tl.tensor, GEOMETRY: tl.constexpr) -> tl.tensor:
-    """Where a key head's own channels lie among all of the convolution's."""
+def conv_shift(own: tl.tensor, head: tl.tensor, heads: tl.tensor, GEOMETRY: tl.constexpr) -> tl.tensor:
+    """What takes a key head's own channels to their places among all of the convolution's."""
     K: tl.constexpr = GEOMETRY.key_dim
     for_v = 2 * K * (heads - 1) + head * (GEOMETRY.conv_channels - 2 * K)
-    return own + tl.where(own < K, head * K, tl.where(own < 2 * K, (heads + head - 1) * K, for_v))
+    return tl.where(own < K, head * K, tl.where(own < 2 * K, (heads + head - 1) * K, for_v))
 
 
 @triton.jit
