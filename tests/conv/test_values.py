@@ -25,6 +25,16 @@ def test_every_width_against_the_oracle(width, device):
     assert_accurate(case.run(activation), case.run(activation, exact=True))
 
 
+@pytest.mark.parametrize("tokens", [5, LONG])  # one share of the filter's gradient, and several
+@pytest.mark.parametrize("wider", ["weight", "bias"])
+def test_the_weight_and_the_bias_get_gradients_of_their_own_dtype(wider, tokens, device):
+    case = Case.make(device, HALF, tokens, width=3)
+    both = replace(case, weight=case.weight.float(), bias=case.bias.float()).run()[4:]
+    mixed = replace(case, **{wider: getattr(case, wider).float()})
+    assert_all_same(mixed.run()[4:], [both[0].to(mixed.weight.dtype), both[1].to(mixed.bias.dtype)])
+    assert_all_same(case.run()[4:], [x.to(HALF) for x in both])
+
+
 @pytest.mark.parametrize("channels", [129] if INTERPRETED else [65, 257, 522, 4098])
 def test_channels_that_fill_no_whole_block(channels, device):
     case = Case.make(device, HALF, 17 if INTERPRETED else LONG, channels)

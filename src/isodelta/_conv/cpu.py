@@ -98,12 +98,10 @@ def _paths(children: list[int], siblings: list[int], lag: int) -> Tensor:
 
 
 def backward(
-    call: Call, initial: Tensor | None, dy: Tensor, dfinal: Tensor | None, dx: Tensor, dinitial: Tensor | None
-) -> Tensor:
-    """Returns [W + 1, D] in fp32: the gradients of the taps and, last, of the bias.
-
-    Those are sums over all tokens, so here a block is some of the channels.
-    """
+    call: Call, initial: Tensor | None, dy: Tensor, dfinal: Tensor | None,
+    dx: Tensor, dinitial: Tensor | None, dfilter: Tensor,
+) -> None:  # fmt: skip
+    """The filter's gradients are sums over all tokens, so here a block is some of the channels."""
     (batch, tokens, channels), pieces = call.x.shape, []
     step = max(fitting(batch * tokens if call.cu_seqlens is None else tokens // max(call.sequences, 1)), 64)
     for first in range(0, max(channels, 1), step):
@@ -112,12 +110,14 @@ def backward(
         states = [None if y is None else y[:, own] for y in (initial, dfinal, dinitial)]
         part = dataclasses.replace(call, x=call.x[..., own], weight=call.weight[own], bias=bias)
         pieces.append(_backward_channels(part, dy[..., own], dx[..., own], *states))
-    return torch.cat(pieces, 1)
+    sums = torch.cat(pieces, 1)
+    dfilter.copy_(torch.cat([sums[:-1].T.flatten(), sums[-1]])[: len(dfilter)])
 
 
 def _backward_channels(
     call: Call, dy: Tensor, dx: Tensor, initial: Tensor | None, dfinal: Tensor | None, dinitial: Tensor | None
 ) -> Tensor:
+    """Returns [W + 1, D]: the gradients of the taps and, last, of the bias."""
     taps = _taps(call)
     lag, channels = len(taps) - 1, taps.shape[1]
     dfilter = taps.new_zeros(lag + 2, channels)

@@ -51,7 +51,8 @@ def plan_for(channels: int, width: int, silu: bool, unit: int, dtype: torch.dtyp
         if skewed:
             fold = next(n for n in itertools.count(1) if -n * channels % 256 <= n * channels / 8)
         span, warps = _tiling(fold * channels, 2, 4)
-        tile, group = fold * ((128 if fold * channels > 256 else 256) - (width - 1)), 16 if light else 8
+        tile = fold * ((128 if fold * channels > 256 else 256) - (width - 1))
+        group = 16 if light and channels <= 2**19 else 8  # the widest have few tokens, and a last group wastes work
     else:
         each = (8 if unit == 2 and channels > 512 else 4) if light else 2
         threes, group = ([(384, 4), (192, 2)], 8) if light and unit == 1 else ([], 16)
@@ -99,23 +100,20 @@ def forward_on_pool(call: Call, pool: Pool, y: Tensor) -> None:
 
 
 def backward(
-    call: Call, initial: Tensor | None, dy: Tensor, dfinal: Tensor | None, dx: Tensor, dinitial: Tensor | None
-) -> Tensor:
-    """Returns [W + 1, D] in fp32: the gradients of the taps and, last, of the bias."""
+    call: Call, initial: Tensor | None, dy: Tensor, dfinal: Tensor | None,
+    dx: Tensor, dinitial: Tensor | None, dfilter: Tensor,
+) -> None:  # fmt: skip
     plan, tiles, inputs, packing = _prepare(call, dy, backward=True)
-    dfilter = dx.new_empty((plan.width + 1, plan.channels), dtype=torch.float32)
     pitch = -(-dfilter.numel() // 16) * 16  # for the sum's wide loads
-    alone = tiles * plan.fold == 1  # a lone share is the sum
-    parts = dfilter if alone else dfilter.new_empty((tiles * plan.fold, pitch))
+    parts = dfilter.new_empty((tiles * plan.fold, pitch), dtype=torch.float32)
     if dinitial is not None and call.cu_seqlens is not None:
         dinitial.fill_(torch.nan)  # stays where the offsets are at fault
     dfinal = None if dfinal is None else dfinal.contiguous()
     limit = {"maxnreg": 128 if plan.unit > 1 else 168} if plan.group == 16 and launch.from_hopper_on(dx.device) else {}
     dense = plan.fold > 1 and inputs[1] == inputs[4] == plan.channels // plan.unit
     kernels.backward(
-        (tiles * plan.blocks, 1, 1), *inputs, *packing, *_strided(initial, 3), dfinal, dx, dinitial, parts,
-        pitch // plan.unit, plan, dense, num_warps=plan.warps, **limit,
+        (tiles * plan.blocks, 1, 1), *inputs, *packing, *_strided(initial, 3), dfinal, dx, dinitial, dfilter,
+        parts, pitch // 16, plan, dense, num_warps=plan.warps, **limit,
     )  # fmt: skip
-    if not alone:
+    if len(parts) != 1:
         shares.add(parts, dfilter, 8 if plan.channels <= 400 else 32 if plan.channels <= 16384 else 512)
-    return dfilter

@@ -10,6 +10,8 @@ from isodelta._conv import stages
 from isodelta._core import tiles
 from isodelta._core.launch import Launcher
 
+_AHEAD = tl.constexpr(2**20)  # values. Programs of narrow rows are too small to keep memory busy, so they prefetch
+
 _jit = triton.jit(
     do_not_specialize=(
         *("x_step", "x_gap", "y_step", "y_gap", "dy_step", "dy_gap", "pitch"),
@@ -42,8 +44,13 @@ def forward(
     sequence, batch, start, length, first, fault = stages.find(tile, cu_seqlens, cu_stride, sequences, tokens, PLAN)
     exists = (sequence >= 0) & (sequence < sequences)
     wanted = inside & exists & ~fault & ((first == 0) | (first < length))
-    x += (start * x_step + batch * x_gap) * PLAN.unit + channel
+    x += (start * x_step + batch * x_gap) * PLAN.unit
     step = x_step * PLAN.unit
+    if PLAN.skewed and PLAN.channels < 128 and tl.target_info.cuda_capability_geq(9):
+        later = first + _AHEAD // (PLAN.tile * PLAN.channels) * PLAN.tile
+        count = tl.where((step == PLAN.channels) & (later + PLAN.tile <= length), PLAN.tile * PLAN.channels, 0)
+        tiles.prefetch_stretch(x + later * PLAN.channels, count)
+    x += channel
     if initial is not None:
         initial += sequence * state_slot + channel.to(tl.int64) * state_channel
 
@@ -205,6 +212,18 @@ def _accumulate(shares: tl.tuple, gradient: tl.tensor, window: tl.tuple) -> tl.t
     return updated + (shares[len(window)] + gradient,)
 
 
+@triton.jit
+def _store_filter(
+    target: tl.tensor, shares: tl.tuple, bias: tl.tensor | None, channel: tl.tensor, inside: tl.tensor,
+    PLAN: tl.constexpr,
+) -> None:  # fmt: skip
+    tap = tl.arange(0, PLAN.padded_width)[None, :]
+    taps = tiles.stacked((shares + shares)[: PLAN.padded_width])
+    tl.store((target + channel * PLAN.width)[:, None] + tap, taps, inside[:, None] & (tap < PLAN.width))
+    if bias is not None:
+        tl.store(target + PLAN.channels * PLAN.width + channel, shares[PLAN.width], inside)
+
+
 @Launcher
 @_jit
 def backward(
@@ -212,12 +231,12 @@ def backward(
     weight: tl.tensor, bias: tl.tensor | None,
     cu_seqlens: tl.tensor | None, cu_stride: tl.int64, sequences: tl.int64, tokens: tl.int64,
     initial: tl.tensor | None, state_slot: tl.int64, state_channel: tl.int64, state_step: tl.int64,
-    dfinal: tl.tensor | None, dx: tl.tensor, dinitial: tl.tensor | None, dfilter: tl.tensor, pitch: tl.int64,
-    PLAN: tl.constexpr, DENSE: tl.constexpr,
+    dfinal: tl.tensor | None, dx: tl.tensor, dinitial: tl.tensor | None, dfilter: tl.tensor, parts: tl.tensor,
+    pitch: tl.int64, PLAN: tl.constexpr, DENSE: tl.constexpr,
 ) -> None:  # fmt: skip
     """Token t's gradient before the activation completes dx of token t - (W - 1), so the walk overruns its tile by
     that much. Positions before the sequence are the initial state's. Each part of a tile leaves its share of
-    `dfilter`, `pitch` units from the next.
+    `dfilter` in `parts`, 16 `pitch` values from the next. A lone share goes straight to `dfilter`.
     """
     LAG: tl.constexpr = PLAN.width - 1
     GROUP: tl.constexpr = PLAN.group
@@ -285,6 +304,7 @@ def backward(
                 tl.store(dinitial + state_row + j, result, wanted & (token == 0))
         history = rows[GROUP:]
 
-    dfilter += (tile * PLAN.fold + part) * pitch * PLAN.unit + channel
-    for i in tl.static_range(PLAN.width + 1):
-        tl.store(dfilter + i * PLAN.channels, shares[i], inside)
+    if PLAN.fold == 1 and tl.num_programs(0) == PLAN.blocks:
+        _store_filter(dfilter, shares, bias, channel, inside, PLAN)
+    else:
+        _store_filter(parts + (tile * PLAN.fold + part) * pitch * 16, shares, bias, channel, inside, PLAN)

@@ -51,8 +51,14 @@ def _fake_forward(x: Tensor, weight: Tensor, bias: Any, cu_seqlens: Any, *rest: 
     return rows.fresh(x), _new_state(x, weight, Call(x, weight, bias, False, cu_seqlens).sequences if rest[-1] else 0)
 
 
-def _allocate_gradients(x: Tensor, weight: Tensor, initial: Tensor | None) -> tuple[Tensor, Tensor]:
-    return rows.fresh(x), _new_state(x, weight, 0) if initial is None else rows.fresh(initial)
+def _allocate_gradients(
+    x: Tensor, weight: Tensor, bias: Tensor | None, initial: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    size = weight.numel() + (0 if bias is None else bias.numel())
+    dfilter = weight.new_empty(
+        size, dtype=weight.dtype if bias is None or bias.dtype == weight.dtype else torch.float32
+    )
+    return rows.fresh(x), _new_state(x, weight, 0) if initial is None else rows.fresh(initial), dfilter
 
 
 def _backward(
@@ -65,15 +71,15 @@ def _backward(
     initial: Tensor | None,
     silu: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The gradients of x and the initial state, and [W + 1, D] in fp32 for the taps and the bias."""
-    dx, dinitial = _allocate_gradients(x, weight, initial)
+    """The gradients of x, the initial state and the filter, which is the flattened weight and then any bias."""
+    dx, dinitial, dfilter = _allocate_gradients(x, weight, bias, initial)
     call = Call(x, weight, bias, silu, cu_seqlens)
-    return dx, dinitial, path(x.is_cuda).backward(call, initial, dy, dfinal, dx, None if initial is None else dinitial)
+    path(x.is_cuda).backward(call, initial, dy, dfinal, dx, None if initial is None else dinitial, dfilter)
+    return dx, dinitial, dfilter
 
 
 def _fake_backward(dy: Tensor, dfinal: Any, x: Tensor, weight: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
-    dfilter = x.new_empty((weight.shape[1] + 1, weight.shape[0]), dtype=torch.float32)
-    return *_allocate_gradients(x, weight, rest[-2]), dfilter
+    return _allocate_gradients(x, weight, rest[0], rest[2])
 
 
 backward_op = library.define_backward(
@@ -94,8 +100,8 @@ def _differentiate(ctx: Any, dy: Tensor | None, dfinal: Tensor | None) -> tuple[
     x, weight, bias, _, initial = saved = ctx.saved_tensors
     dy = torch.zeros_like(x) if dy is None else dy
     dx, dinitial, dfilter = backward_op(dy, dfinal if ctx.keep_state else None, *saved, ctx.silu)
-    dweight = dfilter[:-1].T.to(weight.dtype, memory_format=torch.contiguous_format)
-    dbias = None if bias is None else dfilter[-1].to(bias.dtype)
+    dweight = dfilter[: weight.numel()].view(weight.shape).to(weight.dtype)
+    dbias = None if bias is None else dfilter[weight.numel() :].to(bias.dtype)
     return dx, dweight, dbias, None, None if initial is None else dinitial, None, None
 
 
