@@ -57,7 +57,7 @@ def extend(job: Extend) -> None:
     form = call.gates
     gather(
         (count * heads, 1, 1), records, *spans, *marks, all_q, all_k, all_v, all_gates, room, int(bodies),
-        *requests.strided(call.cu_seqlens), count, length, geometry.stamp + call.normalize, *requests.arguments(batch),
+        *requests.strided(call.cu_seqlens), length, geometry.stamp + call.normalize, *requests.arguments(batch),
         *(x for rows in (q, k, v) for x in (rows, *forward.row_strides(rows))),
         call.g, *(*call.g.stride(), 0)[:4], call.beta, *call.beta.stride(), *requests.strided(form.A_log),
         form.dt_bias, *(*(() if form.dt_bias is None else form.dt_bias.stride()), 0, 0)[:2],
@@ -166,7 +166,7 @@ def _keeper(at: tl.tensor, kept: tl.tuple) -> tl.tensor:
 def gather(
     records: tl.tensor, head_spans: tl.tensor, body_spans: tl.tensor, head_marks: tl.tensor, body_marks: tl.tensor,
     all_q: tl.tensor, all_k: tl.tensor, all_v: tl.tensor, all_gates: tl.tensor, room: tl.int64, bodies: tl.int32,
-    cu_seqlens: tl.tensor | None, cu_stride: tl.int64, sequences: tl.int64, tokens: tl.int64, stamp: tl.int32,
+    cu_seqlens: tl.tensor | None, cu_stride: tl.int64, tokens: tl.int64, stamp: tl.int32,
     storage: tl.tensor, slot_stride: tl.int64, head_stride: tl.int64, slot_count: tl.int64, heads: tl.int32,
     drafts: tl.int64, slots: tl.tensor, slots_stride: tl.int64, each_drafts: tl.tensor | None, drafts_stride: tl.int64,
     positions: tl.tensor | None, positions_stride: tl.int64, targets: tl.tensor | None, targets_stride: tl.int64,
