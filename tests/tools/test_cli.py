@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import isodelta
+import isodelta.compat.fla
 import isodelta.compat.flashinfer
 from isodelta._tools import cli, decoding, demo, records, timing, workloads
 
@@ -194,15 +195,19 @@ def test_decode(device, capsys):
     results = list(records.read(Path("out.jsonl")))
     assert [result.cell.lengths for result in results] == [(1, 1), (4, 4, 4)]
     assert all(result.cell.decode and result.us > 0 and result.relative_error < 0.005 for result in results)
-    assert "--decode is not timed for fla" in refusal(capsys, "bench", *options, "2x1", "--libraries", "fla")
+    assert "--decode is not timed for flashqla" in refusal(capsys, "bench", *options, "2x1", "--libraries", "flashqla")
     assert "sequences of one length" in refusal(capsys, "bench", *options, "1+4")
 
 
 @pytest.mark.parametrize("tokens", [1, 4])
-def test_flashinfer_is_given_the_same_steps(tokens, device, monkeypatch):
+@pytest.mark.parametrize(("peer", "per_channel"), [("flashinfer", False), ("fla", False), ("fla", True)])
+def test_peers_are_given_the_same_steps(peer, per_channel, tokens, device, monkeypatch):
     monkeypatch.setitem(sys.modules, "flashinfer.gdn_decode", isodelta.compat.flashinfer)
-    d = decoding.decode(workloads.prefill([tokens] * 2, 1, 2, normalize=True, device=device))
-    ours, theirs = (bind(d)()[0] for bind in decoding.DECODERS.values())
+    for rule in "gated_delta_rule", "kda":
+        monkeypatch.setitem(sys.modules, f"fla.ops.{rule}", isodelta.compat.fla)
+    w = workloads.prefill([tokens] * 2, 1, 2, normalize=True, device=device, per_channel=per_channel)
+    d = decoding.decode(w)
+    ours, theirs = (decoding.DECODERS[name](d)()[0] for name in ("isodelta", peer))
     assert workloads.relative_error(ours, theirs.double()) < 0.01
 
 

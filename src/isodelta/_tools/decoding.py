@@ -91,4 +91,24 @@ def _flashinfer(d: Decode) -> Bound:
     return lambda: step(q, k, v, **common, initial_state_indices=next(turns), use_qk_l2norm=d.w.normalize)[0]
 
 
-DECODERS: dict[str, Callable[[Decode], Bound]] = {OURS: _isodelta, "flashinfer": _flashinfer}
+def _fla(d: Decode) -> Bound:
+    """On fp32 states with V first, its faster layout. It writes only the state after the last draft."""
+    from fla.ops.gated_delta_rule import fused_recurrent_gated_delta_rule
+    from fla.ops.kda import fused_recurrent_kda
+
+    q, k, v, a, b = d.tokens
+    turns = d.in_turn(d.w.state.mT.repeat(d.calls, 1, 1, 1).contiguous())
+    step = functools.partial(
+        fused_recurrent_kda if d.w.rule == "kda" else fused_recurrent_gated_delta_rule,
+        A_log=d.A_log,
+        dt_bias=d.dt_bias.flatten(),
+        output_final_state=True,
+        use_qk_l2norm_in_kernel=d.w.normalize,
+        use_gate_in_kernel=True,
+        use_beta_sigmoid_in_kernel=True,
+        state_v_first=True,
+    )
+    return lambda: step(q, k, v, a, beta=b, initial_state=next(turns)[0])[0]
+
+
+DECODERS: dict[str, Callable[[Decode], Bound]] = {OURS: _isodelta, "flashinfer": _flashinfer, "fla": _fla}
