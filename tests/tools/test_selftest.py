@@ -26,6 +26,26 @@ def test_the_inputs_are_the_same_on_any_machine():
     assert digests.of([probes.Draw("gdn", torch.device("cpu"))(1000)]) == "83cf0bc70c1c5cc9"
 
 
+@pytest.mark.parametrize("name", ["norms_fp32", "norms_odd_fp32", "norm_families_fp32", "linear_fp16"])
+def test_a_digest_notices_the_order_of_a_rows_sum(name):
+    probe = probes.PROBES[name](probes.Draw(name, torch.device("cpu")))
+    width = probe.inputs[0].shape[-1]
+    moved = probe.ours(*(x.roll(1, -1) if x.shape[-1] == width else x for x in probe.inputs))
+    before = probe.ours(*probe.inputs)
+    pairs = [(before, moved)] if "linear" in name else zip(before[:4], (x.roll(-1, -1) for x in moved), strict=False)
+    for one, other in pairs:
+        torch.testing.assert_close(one, other)
+        assert digests.of([one]) != digests.of([other])
+
+
+def test_a_digest_notices_the_order_of_the_taps():
+    x, weight, *_ = probes.PROBES["convolution_fp32"](probes.Draw("taps", torch.device("cpu"))).inputs
+    one = isodelta.causal_conv1d(x, weight)[0][:, 3:]
+    other = isodelta.causal_conv1d(x.flip(1), weight.flip(1))[0][:, 3:].flip(1)
+    torch.testing.assert_close(one, other)
+    assert digests.of([one]) != digests.of([other])
+
+
 @pytest.fixture
 def records(tmp_path, monkeypatch):
     monkeypatch.setattr(digests, "FILE", path := tmp_path / "digests.json")

@@ -214,15 +214,21 @@ def _norms(draw: Draw, rows: int, width: int) -> Probe:
     return Probe((draw(rows, width), draw(rows, width), draw(width)), partial(call, isodelta), partial(call, reference))
 
 
-def _families(draw: Draw) -> Probe:
+def _families(draw: Draw, rows: int = 5) -> Probe:
     def ours(x: Tensor, weight: Tensor) -> Any:
         return [isodelta.rms_norm(x, weight, family=name) for name in ("serving_no_residual", "serving_residual_tree")]
 
-    return Probe((draw(5, 3000), draw(3000)), ours, lambda *x: [reference.rms_norm(*x)] * 2, False)
+    return Probe((draw(rows, 3000), draw(3000)), ours, lambda *x: [reference.rms_norm(*x)] * 2, False)
 
 
 def _linear(draw: Draw) -> Probe:
     return Probe((draw(300, 200), draw(136, 200), draw(136)), isodelta.linear, torch.nn.functional.linear)
+
+
+def _inexact(draw: Draw, make: Callable[[Draw], Probe], dtype: torch.dtype = FP32) -> Probe:
+    """Short sums of drawn values' products are exact in any order. Those of their thirds round, so the order shows."""
+    probe = make(draw)
+    return probe._replace(inputs=[(x.float() * (1 / 3)).to(dtype) for x in probe.inputs])
 
 
 PROBES: dict[str, Callable[[Draw], Probe]] = {
@@ -248,14 +254,19 @@ PROBES: dict[str, Callable[[Draw], Probe]] = {
     "intermediates": _intermediates,
     "from_intermediates": partial(_intermediates, back=True),
     "convolution": _convolution,
+    "convolution_fp32": partial(_inexact, make=_convolution),
     "norms": partial(_norms, rows=70, width=128),
+    "norms_fp32": partial(_inexact, make=partial(_norms, rows=70, width=128)),
     "norms_odd": partial(_norms, rows=5, width=3001),
+    "norms_odd_fp32": partial(_inexact, make=partial(_norms, rows=40, width=3001)),
     "norms_wide": partial(_norms, rows=3, width=40000),
     "norms_wide_odd": partial(_norms, rows=3, width=40001),
     "norms_widest": partial(_norms, rows=2, width=1_100_000),
     "norm_families": _families,
+    "norm_families_fp32": partial(_inexact, make=partial(_families, rows=40)),
     "rotation": _rotation,
     "linear": _linear,
+    "linear_fp16": partial(_inexact, make=_linear, dtype=FP16),
 }
 
 
