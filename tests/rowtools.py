@@ -15,7 +15,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.utils.checkpoint
-from compare import assert_same_bits, relative_error
+from compare import assert_same_bits, lazily_negated, relative_error
 
 from isodelta._core import checks
 
@@ -129,7 +129,7 @@ def randn(*shape, dtype, device):
 
 
 def views(x):
-    """Tensors equal to x, among NaNs: off alignment, sliced from wider ones, with gaps, and transposed."""
+    """Tensors equal to x, among NaNs: off alignment, sliced from wider ones, with gaps, negated, and transposed."""
 
     def inside(shape, cut):
         return cut(x.new_full(shape, torch.nan)).copy_(x)
@@ -139,6 +139,7 @@ def views(x):
     yield inside((*outer, width + 16), lambda wide: wide[..., 8:-8])
     yield inside((*outer, width + 3), lambda wide: wide[..., 3:])
     yield inside((*outer, 2 * width), lambda wide: wide[..., ::2])
+    yield lazily_negated(x)
     if outer:
         yield inside((*outer[:-1], outer[-1] + 2, width), lambda wide: wide[..., 1:-1, :])
         yield x.transpose(0, -2).contiguous().transpose(0, -2)

@@ -1,8 +1,9 @@
-"""Every operator under torch's global modes: it either ignores one or raises."""
+"""Every operator under torch's global modes and with its lazy tensors: it gives the usual results, or raises."""
 
 import pytest
 import torch
-from rowtools import assert_all_same
+from compare import lazily_negated, without_memory
+from rowtools import assert_all_same, with_gradients
 from torch.autograd import forward_ad
 from torch.utils._pytree import tree_leaves
 
@@ -43,3 +44,17 @@ def test_the_default_device_and_dtype_do_not_matter(probe):
     finally:
         torch.set_default_dtype(torch.float32)
     assert_all_same(results, expected)
+
+
+@pytest.mark.parametrize("lazy", [lazily_negated, without_memory])
+def test_lazy_tensors_count_by_their_values(probe, lazy):
+    seeds = [torch.randn_like(x) for x in tree_leaves(probe.ours(*probe.inputs))] if probe.differentiable else []
+    tensors, count = [*probe.inputs, *seeds], len(probe.inputs)
+
+    def results(x):
+        return with_gradients(probe.ours, x[:count], x[count:]) if seeds else tree_leaves(probe.ours(*x))
+
+    for i, x in enumerate(tensors):
+        for _ in range(2):  # which leaves a plan
+            expected = results([*tensors[:i], lazy(x).clone(), *tensors[i + 1 :]])
+        assert_all_same(results([*tensors[:i], lazy(x), *tensors[i + 1 :]]), expected)

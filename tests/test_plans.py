@@ -6,12 +6,12 @@ import threading
 
 import pytest
 import torch
-from compare import assert_same_bits
+from compare import assert_same_bits, lazily_negated, without_memory
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_flatten
 
 import isodelta
-from isodelta._core import plans
+from isodelta._core import library, plans
 from isodelta._core.plans import tape
 from isodelta._tools import workloads
 from isodelta.compat import flashinfer, sglang, vllm
@@ -59,6 +59,19 @@ def test_a_call_with_autograd_skips_its_checks_if_they_are_all(planned, step):
         call(x := torch.randn(4, requires_grad=True), factor).sum().backward()
         assert x.grad.tolist() == [factor] * 4
     assert call.runs == (3 if step == "none" else 5)
+
+
+@pytest.mark.parametrize("lazy", [lazily_negated, without_memory])
+def test_a_plan_serves_no_tensor_whose_memory_lacks_its_values(planned, lazy):
+    @planned
+    def call(x):
+        return launch(x.new_empty(4), x.clone() if library.needs_dispatch(x) else x)
+
+    for x in torch.randn(4, 4):
+        assert torch.equal(call(x), x)
+    assert call.runs == 2
+    for x in map(lazy, torch.randn(4, 4)):
+        assert torch.equal(call(x), x.clone())
 
 
 @dataclasses.dataclass

@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from compare import assert_same_bits, relative_error
+from compare import assert_same_bits, lazily_negated, relative_error, without_memory
 from delta.cases import Kind, Tokens, assert_same_results, either_rule, exact_rule, needs_memory, offsets_of, run
 
 import isodelta
@@ -228,6 +228,13 @@ def test_views_and_state_layout(kind):
     seeds = (d_out[0, 0, 0, 0].expand_as(d_out), d_final.mT)
     actual = gradients(views, None, state.mT.contiguous(), seeds, state_v_first=True)
     assert_same_results(actual, (*expected, d_state.mT.bfloat16()))
+
+
+def test_lazy_upstream_gradients(kind):
+    x, state = kind.tokens(20, 1, 1), kind.states(1, 1)
+    d_out, d_final = upstream(x, state)
+    lazy = gradients(x, None, state, (without_memory(d_out), lazily_negated(d_final)))
+    assert_same_results(lazy, gradients(x, None, state, (torch.zeros_like(d_out), d_final)))
 
 
 def test_one_input_and_one_result(kind):

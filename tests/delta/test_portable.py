@@ -30,6 +30,7 @@ INTERPRETED_TESTS = [
     "test_backward.py::test_normalisation_off[fp32_24x40-cpu]",
     "test_backward.py::test_any_head_size[cpu-torch.float32-3-1]",
     "test_backward.py::test_fp16_with_fused_gates_and_padding[fp16_80x72-cpu]",
+    "test_backward.py::test_lazy_upstream_gradients[fp32_24x40-cpu]",
     "test_backward.py::test_unchecked_bad_offsets[fp32_24x40]",
     "test_kda.py::test_a_tile_and_a_bit[float32_40x24-cpu]",
     "test_portable.py::test_windows_do_not_change_bits[fp32_24x40-3-[70, 70, 400, 401, 529, 700]]",

@@ -61,11 +61,11 @@ def define_differentiable(
 
 
 def _tensors(inputs: tuple[Any, ...]) -> list[Tensor]:
-    return [x for x in inputs if isinstance(x, Tensor)]
+    return [y for x in inputs for y in (x if type(x) is list else (x,)) if isinstance(y, Tensor)]
 
 
 def needs_dispatch(*tensors: Tensor | None, autograd: bool = True) -> bool:
-    """Whether autograd, a tracer or a tensor subclass must see this call. The dispatcher costs several microseconds.
+    """Whether autograd, a tracer or an unusual tensor needs the dispatcher, which costs several microseconds.
 
     Every call comes here, so this is also where a forward-mode derivative raises. Torch would take it as zero.
     """
@@ -74,10 +74,16 @@ def needs_dispatch(*tensors: Tensor | None, autograd: bool = True) -> bool:
     if plans.is_watched():
         return True
     grad = autograd and torch.is_grad_enabled()
-    for x in tensors:
-        if x is not None and (type(x) not in (Tensor, torch.nn.Parameter) or (grad and x.requires_grad) or x.is_meta):
-            return True
-    return False
+    return any(x is not None and ((grad and x.requires_grad) or not is_plain(x)) for x in tensors)
+
+
+def is_plain(x: Tensor) -> bool:
+    """Whether x's memory holds its values. Autograd itself makes others: the gradient of `conj` is only marked as
+    negated, that of `sgn` has no memory, and `is_grads_batched` hides an axis.
+    """
+    if type(x) not in (Tensor, torch.nn.Parameter) or x.is_meta:
+        return False
+    return torch._C._has_storage(x) and not (x.is_neg() or x._is_zerotensor())
 
 
 # Replays read it too, so it runs no Python.

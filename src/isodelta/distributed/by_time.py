@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from isodelta._core import library
 from isodelta._delta import api, ops, split
 from isodelta._delta.api import Arguments
 from isodelta._delta.call import Call, GateForm
@@ -104,6 +105,7 @@ class _Rewind(torch.autograd.Function):
         (context, links, path, options), (maps, pieces, *tensors) = ctx.plan, ctx.saved_tensors
         within, across, v = links.backward, links.across, tensors[2]
         d_out = torch.zeros_like(v) if d_out is None else d_out
+        d_out = d_out if library.is_plain(d_out) else d_out.clone()
         owed = maps.new_empty(len(links.offsets), *maps.shape[1:3], v.shape[3])
         for rows, tokens, offsets, spans in within.runs:
             arguments = Arguments._make((*(x[:, tokens] for x in tensors[:5]), None, None, *tensors[5:], *options))

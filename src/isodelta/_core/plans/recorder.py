@@ -13,7 +13,7 @@ T = TypeVar("T")
 ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 QUESTIONS = {
     *("__get__", "__len__", "dim", "element_size", "get_device", "is_contiguous", "is_floating_point", "numel"),
-    *("size", "storage_offset", "stride", "_set_grad_enabled", "device"),
+    *("size", "storage_offset", "stride", "_set_grad_enabled", "device", "is_neg", "_is_zerotensor"),
 }
 _VIEWS = {  # where they do not copy
     *("__get__", "__getitem__", "as_strided", "chunk", "contiguous", "expand", "flatten", "float", "movedim"),
