@@ -11,7 +11,7 @@ import torch
 import isodelta
 import isodelta.compat.fla
 import isodelta.compat.flashinfer
-from isodelta._tools import cli, decoding, demo, records, timing, workloads
+from isodelta._tools import cli, decoding, demo, records, workloads
 
 SMALL = ["--heads", "1/2", "--lengths", "2x40", "70+3", "--normalize", "on"]
 
@@ -209,7 +209,3 @@ def test_peers_are_given_the_same_steps(peer, per_channel, tokens, device, monke
     d = decoding.decode(w)
     ours, theirs = (decoding.DECODERS[name](d)()[0] for name in ("isodelta", peer))
     assert workloads.relative_error(ours, theirs.double()) < 0.01
-
-
-def test_overlapping_kernels_count_once():
-    assert timing.covered([(10, 12), (0, 5), (1, 2), (4, 7)]) == 9

@@ -39,15 +39,26 @@ def wall_us(call: Callable[[], object], calls: int) -> float:
 
 
 def busy_us(call: Callable[[], object], calls: int = 5) -> float:
-    """The time for which any kernel runs. It serves calls that a graph cannot capture."""
+    """The median time for which any kernel runs. It serves calls that a graph cannot capture."""
     call()
     torch.cuda.synchronize()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        torch.cuda._sleep(1)
         for _ in range(calls):
             call()
+            torch.cuda._sleep(1)
         torch.cuda.synchronize()
-    kernels = (x.time_range for x in profile.events() if x.device_type == torch.autograd.DeviceType.CUDA)
-    return covered((x.start, x.end) for x in kernels) / calls
+    kernels = (x for x in profile.events() if x.device_type == torch.autograd.DeviceType.CUDA)
+    return statistics.median(map(covered, whole_calls((x.time_range.start, x.time_range.end, x.name) for x in kernels)))
+
+
+def whole_calls(kernels: Iterable[tuple[float, float, str]]) -> list[list[tuple[float, float]]]:
+    """The kernels' intervals between each two sleeps. With CUDA 12.6 to 13.0 a trace may lack its first kernels."""
+    trace = sorted(kernels)
+    sleeps = [i for i, (_, _, name) in enumerate(trace) if "spin_kernel" in name]
+    if len(sleeps) < 2:
+        raise RuntimeError("the profiler's trace holds no whole call")
+    return [[x[:2] for x in trace[first + 1 : last]] for first, last in itertools.pairwise(sleeps)]
 
 
 def covered(intervals: Iterable[tuple[float, float]]) -> float:
