@@ -108,6 +108,68 @@ def test_the_error_names_the_argument(function, valid, name, value):
     assert_same_bits(POOL, before)
 
 
+ONCE = {"checkpoint_every_n_tokens": 64, "checkpoint_cu_starts": MODEL.indices([0, 0])}
+TRACKED = {"track_state": POOL[:1], "track_chunk_idx": SLOTS, "out": X.v, "output_indices": MODEL.indices([0, 1])}
+BUFFERED = {"intermediate_states_buffer": MODEL.states(1, 2), "disable_state_update": False}
+
+# A function, a valid call, and the arguments that it writes.
+WRITERS = [
+    (flashinfer.chunk_gated_delta_rule, FLAT | {"output": X.v[0], "output_state": POOL[:1]}, "output output_state"),
+    (flashinfer.chunk_gated_delta_rule, FLAT | ONCE | {"state_checkpoints": POOL}, "state_checkpoints"),
+    (flashinfer.chunk_gated_delta_rule, FLAT | {"batch_invariant": True, "train_states": POOL}, "train_states"),
+    (flashinfer.gated_delta_rule_decode, DECODE | {"state": POOL[:1].mT, "output": X.v}, "state output"),
+    (flashinfer.gated_delta_rule_decode_pretranspose, DECODE | {"state": POOL[:1]}, "state"),
+    (flashinfer.gated_delta_rule_mtp, DECODE | POOLED | BUFFERED, "initial_state intermediate_states_buffer"),
+    (
+        sglang.chunk_gated_delta_rule,
+        PREFILL | POOLED | TRACKED | {"cu_seqlens": OFFSETS},
+        "initial_state track_state out",
+    ),
+    (sglang.fused_sigmoid_gating_delta_rule_update, UPDATE, "initial_state_source"),
+    (sglang.fused_recurrent_gated_delta_rule_packed_decode, PACKED, "initial_state out"),
+    (trtllm.fused_sigmoid_gating_delta_rule_update, UPDATE | {"output": X.v}, "initial_state_source output"),
+    (vllm.chunk_gated_delta_rule, PREFILL | {"core_attn_out": X.v}, "core_attn_out"),
+    (
+        vllm.chunk_gated_delta_rule,
+        PREFILL | {"checkpoint_state": POOL[:1], "checkpoint_offsets": SLOTS},
+        "checkpoint_state",
+    ),
+    (vllm.fused_sigmoid_gating_delta_rule_update, DECODE | {"initial_state": POOL[:1]}, "initial_state"),
+]
+
+
+@pytest.mark.parametrize(
+    ("function", "valid", "name"),
+    [
+        pytest.param(function, valid, name, id=f"{label(function)}-{name}")
+        for function, valid, names in WRITERS
+        for name in names.split()
+    ],
+)
+def test_an_expanded_tensor_is_not_written(function, valid, name):
+    x = valid[name]
+    with pytest.raises(ValueError, match=f"^{name} has strides .* memory of its own"):
+        function(**valid | {name: x[..., :1].expand_as(x)})
+
+
+@pytest.mark.parametrize(
+    ("function", "valid", "name"),
+    [
+        (flashinfer.chunk_gated_delta_rule, FLAT | {"state_indices": SLOTS}, "initial_state"),
+        (flashinfer.gated_delta_rule_mtp, DECODE | POOLED, "initial_state"),
+        (sglang.chunk_gated_delta_rule, PREFILL | POOLED | {"inplace_update": False}, "initial_state"),
+        (
+            sglang.fused_sigmoid_gating_delta_rule_update,
+            UPDATE | {"disable_state_update": True},
+            "initial_state_source",
+        ),
+    ],
+)
+def test_an_expanded_pool_may_be_read(function, valid, name):
+    pool = POOL[:1].expand_as(POOL)
+    assert_same_bits(*(function(**valid | {name: x})[0] for x in (pool, pool.contiguous())))
+
+
 @pytest.mark.parametrize(("function", "valid"), [pytest.param(*row[:2], id=label(row[0])) for row in TABLE])
 def test_unknown_keywords_raise(function, valid):
     function(**valid)

@@ -4,6 +4,7 @@ from torch import Tensor
 
 from isodelta._core import checks
 from isodelta._core.checks import FLOATS
+from isodelta._delta import validate
 from isodelta._delta.call import GateForm
 from isodelta._delta.pool import Batch
 
@@ -91,17 +92,20 @@ def packed(
     q, k, v = mixed_qkv.split_with_sizes((keys, keys, v_heads * value_dim), 1)
     q, k = q.view(rows, 1, keys // key_dim, key_dim), k.view(rows, 1, keys // key_dim, key_dim)
     batch = gated(q, k, v.view(rows, 1, v_heads, value_dim), a, b, gates, scale, normalize)
+    validate.writable("initial_state", pool)
     batch.check_indices("ssm_state_indices", slots)
     out = batch.output("out", out, FLOATS)
     batch.recur(out, pool, pool, slots, slots, first_slot=first_slot)
     return out, pool
 
 
-def source(batch: Batch, pool: Tensor | None, slots: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
+def source(
+    batch: Batch, pool: Tensor | None, slots: Tensor | None, written: bool
+) -> tuple[Tensor | None, Tensor | None]:
     """The pool of SGLang and TensorRT-LLM. Without it every sequence starts from zero, and slots mean nothing."""
     if pool is None:
         return None, None
-    batch.check_states("initial_state_source", pool, batch.sequences if slots is None else None)
+    batch.check_states("initial_state_source", pool, batch.sequences if slots is None else None, written=written)
     return pool, None if slots is None else leading(batch, "initial_state_indices", slots)
 
 

@@ -32,7 +32,7 @@ def fused_sigmoid_gating_delta_rule_update(
     _decode.check_softplus("softplus_beta", softplus_beta, "softplus_threshold", softplus_threshold)
     gates = GateForm(A_log, dt_bias, beta_scale=1.0)
     batch = _decode.gated(q, k, v, a, b, gates, scale, use_qk_l2norm_in_kernel, cu_seqlens)
-    pool, slots = _decode.source(batch, initial_state_source, initial_state_indices)
+    pool, slots = _decode.source(batch, initial_state_source, initial_state_indices, written=True)
     output = batch.output("output", output, FLOATS)
     batch.recur(output, pool, pool, slots, slots)
     return output

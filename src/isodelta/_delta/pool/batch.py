@@ -46,17 +46,23 @@ class Batch:
             return torch.empty_like(self.v, memory_format=torch.contiguous_format)
         checks.tensor(name, buffer, dtypes or (self.v.dtype,), self.v.device)
         checks.shape(name, buffer, "B, T, HV, V", self.v.shape)
+        validate.writable(name, buffer)
         return buffer
 
-    def check_states(self, name: str, x: Tensor, rows: int | None, dtypes: Sequence[torch.dtype] = FLOATS) -> None:
+    def check_states(
+        self, name: str, x: Tensor, rows: int | None, dtypes: Sequence[torch.dtype] = FLOATS, *, written: bool = False
+    ) -> None:
         """`rows` states or, with None, a pool of any size."""
         validate.state(name, x, self.k, self.v, rows, self.v_first, dtypes)
+        if written:
+            validate.writable(name, x)
 
     def check_pool(
-        self, name: str, x: Tensor, slots_name: str, slots: Tensor | None, dtypes: Sequence[torch.dtype] = FLOATS
-    ) -> None:
+        self, name: str, x: Tensor, slots_name: str, slots: Tensor | None, dtypes: Sequence[torch.dtype] = FLOATS,
+        *, written: bool,
+    ) -> None:  # fmt: skip
         """A pool and each sequence's slot or, without slots, one state for each sequence."""
-        self.check_states(name, x, self.sequences if slots is None else None, dtypes)
+        self.check_states(name, x, self.sequences if slots is None else None, dtypes, written=written)
         if slots is not None:
             self.check_indices(slots_name, slots)
 
@@ -82,6 +88,7 @@ class Batch:
         checks.tensor(name, x, FLOATS, self.v.device)
         self.check_steps(name, x, "rows, steps, HV, V, K", rows)
         checks.shape(name, x, "rows, steps, HV, V, K", (*x.shape[:2], *self.v.shape[2:], self.k.shape[3]))
+        validate.writable(name, x)
 
     def new_states(self, rows: int, dtype: torch.dtype = torch.float32) -> Tensor:
         key_dim, (_, _, v_heads, value_dim) = self.k.shape[3], self.v.shape

@@ -27,7 +27,7 @@ def gated_delta_rule_decode(
     """Updates `state`, which here is [B, HV, K, V], in place. Returns the output and `state`."""
     batch = _decode.gated(q, k, v, a, b, GateForm(A_log, dt_bias, beta_scale=1.0), scale, use_qk_l2norm)
     batch.v_first = False
-    batch.check_states("state", state, batch.sequences)
+    batch.check_states("state", state, batch.sequences, written=True)
     output = batch.output("output", output, FLOATS)
     batch.recur(output, state, state)
     return output, state
@@ -62,7 +62,7 @@ def gated_delta_rule_decode_pretranspose(
         raise ValueError("output_state_indices names slots of a pool, so it needs initial_state")
     batch = _decode.gated(q, k, v, a, b, GateForm(A_log, dt_bias, beta_scale=1.0), scale, use_qk_l2norm)
     name = "state" if initial_state is None else "initial_state"
-    batch.check_pool(name, pool, "initial_state_indices", initial_state_indices)
+    batch.check_pool(name, pool, "initial_state_indices", initial_state_indices, written=not disable_state_update)
     slots = (initial_state_indices, output_state_indices)
     return _advance(batch, output, pool, *slots, intermediate_states_buffer, None, disable_state_update), pool
 
@@ -107,8 +107,8 @@ def gated_delta_rule_mtp(
     )
     batch = _decode.gated(q, k, v, a, b, GateForm(A_log, dt_bias, beta_scale=1.0), scale, use_qk_l2norm)
     pool, slots, buffer = initial_state, initial_state_indices, intermediate_states_buffer
-    batch.check_pool("initial_state", pool, "initial_state_indices", slots)
     frozen = True if disable_state_update is None else disable_state_update
+    batch.check_pool("initial_state", pool, "initial_state_indices", slots, written=not frozen)
     if ssm_state_indices is None:
         return _advance(batch, output, pool, slots, output_state_indices, buffer, verify_parents, frozen), pool
 

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from isodelta._core import checks, plans
 from isodelta._core.checks import FLOATS, INDICES
+from isodelta._delta import validate
 from isodelta._delta.call import TILE, GateForm
 from isodelta._delta.pool import FP8, Batch, Checkpoints
 from isodelta.compat import _options
@@ -66,10 +67,11 @@ def chunk_gated_delta_rule(
         output = batch.v.new_empty(batch.v.shape[1:])
     checks.tensor("output", output, (q.dtype,), q.device)
     checks.shape("output", output, "T, heads, V", batch.v.shape[1:])
+    validate.writable("output", output)
 
     slots = None
     if initial_state is not None:
-        batch.check_pool("initial_state", initial_state, "state_indices", slots := state_indices, STATES)
+        batch.check_pool("initial_state", initial_state, "state_indices", slots := state_indices, STATES, written=False)
     final, targets = _final(batch, output_final_state, output_state, state_indices, output_state_indices)
 
     every, places = checkpoint_every_n_tokens, None
@@ -81,7 +83,7 @@ def chunk_gated_delta_rule(
     if train_states is not None:
         if not batch_invariant or every:
             raise ValueError("train_states needs batch_invariant=True, and no checkpoints")
-        batch.check_states("train_states", train_states, None, (torch.float32,))
+        batch.check_states("train_states", train_states, None, (torch.float32,), written=True)
         kept = train_states
 
     out = output[None] if places is None else batch.output("output", None)
@@ -151,7 +153,7 @@ def _final(
         assert batch.cu_seqlens is not None
         targets = torch.where(batch.cu_seqlens.diff() == 0, -1, targets)  # here an empty sequence writes nothing
     if state is not None:
-        batch.check_pool("output_state", state, "state_indices", slots, STATES)
+        batch.check_pool("output_state", state, "state_indices", slots, STATES, written=True)
         return state, slots if targets is None else targets
     if returned and slots is not None:
         raise ValueError("with state_indices the final states go to a pool, so output_state must be given")
@@ -169,7 +171,7 @@ def _check_checkpoints(
         return
     if states is None or starts is None:
         raise ValueError("checkpoint_every_n_tokens needs state_checkpoints and checkpoint_cu_starts")
-    batch.check_states("state_checkpoints", states, None, STATES)
+    batch.check_states("state_checkpoints", states, None, STATES, written=True)
     checks.tensor("checkpoint_cu_starts", starts, INDICES, batch.v.device)
     if pages is None or starts.shape != (batch.sequences,):
         checks.shape("checkpoint_cu_starts", starts, "N + 1", (batch.sequences + 1,))

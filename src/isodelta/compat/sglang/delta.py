@@ -5,6 +5,7 @@ from torch import Tensor
 
 from isodelta._core import checks, plans
 from isodelta._core.checks import INDICES
+from isodelta._delta import validate
 from isodelta._delta.call import GateForm
 from isodelta._delta.pool import Batch, Checkpoints, checkpoints
 from isodelta.compat import _chunks, _decode, _options
@@ -107,12 +108,12 @@ def _prefill(
     if pool is None:
         slots = None
     else:
-        batch.check_pool("initial_state", pool, "initial_state_indices", slots)
+        batch.check_pool("initial_state", pool, "initial_state_indices", slots, written=update)
     if chunk_offsets is not None:
         checks.tensor("chunk_offsets", chunk_offsets, INDICES, v.device)
         checks.shape("chunk_offsets", chunk_offsets, "N + 1", (batch.sequences + 1,))
     if track_state is not None and track_chunk_idx is not None:
-        batch.check_states("track_state", track_state, batch.sequences, (torch.float32,))
+        batch.check_states("track_state", track_state, batch.sequences, (torch.float32,), written=True)
         batch.check_indices("track_chunk_idx", track_chunk_idx)
 
     chunks = _chunks.count(batch, chunk_indices)
@@ -139,6 +140,7 @@ def _check_mapped_output(batch: Batch, out: Tensor, rows: Tensor) -> None:
     checks.tensor("out", out, (v.dtype,), v.device)
     checks.rank("out", out, "1, rows, HV, V")
     checks.shape("out", out, "1, rows, HV, V", (1, out.shape[1], *v.shape[2:]))
+    validate.writable("out", out)
     checks.tensor("output_indices", rows, INDICES, v.device)
     checks.shape("output_indices", rows, "T", (v.shape[1],))
 
@@ -201,7 +203,7 @@ def fused_sigmoid_gating_delta_rule_update(
     checks.flag("round_beta_to_input_dtype", round_beta_to_input_dtype)
     gates = GateForm(A_log, dt_bias, lower_bound, 1.0)
     batch = _decode.gated(q, k, v, a, b, gates, scale, use_qk_l2norm_in_kernel, cu_seqlens, is_kda)
-    pool, slots = _decode.source(batch, initial_state_source, initial_state_indices)
+    pool, slots = _decode.source(batch, initial_state_source, initial_state_indices, written=not disable_state_update)
     buffer, rows = intermediate_states_buffer, None
     if buffer is not None and intermediate_state_indices is not None:
         rows = _decode.leading(batch, "intermediate_state_indices", intermediate_state_indices)

@@ -38,7 +38,7 @@ def chunk_gated_delta_rule(
     final = _options.fresh_final(batch, initial_state, output_final_state)
     o = batch.output("core_attn_out", None if core_attn_out is None else _front(core_attn_out, v))
     if checkpoint_state is not None and checkpoint_offsets is not None:
-        batch.check_states("checkpoint_state", checkpoint_state, batch.sequences)
+        batch.check_states("checkpoint_state", checkpoint_state, batch.sequences, written=True)
         batch.check_indices("checkpoint_offsets", checkpoint_offsets)
     batch.prefill(o, initial_state, final, kept=checkpoint_state, wanted=Checkpoints(at=checkpoint_offsets))
     return batch.guarded(o), final
@@ -89,7 +89,7 @@ def fused_sigmoid_gating_delta_rule_update(
     pool, table, accepted = initial_state, ssm_state_indices, num_accepted_tokens
     if pool is None:
         raise TypeError("initial_state is None; it must be the pool of states")
-    batch.check_states("initial_state", pool, batch.sequences if table is None else None)
+    batch.check_states("initial_state", pool, batch.sequences if table is None else None, written=inplace_final_state)
     if accepted is not None:
         accepted = _decode.leading(batch, "num_accepted_tokens", accepted)
         if table is None:
