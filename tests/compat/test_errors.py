@@ -53,7 +53,9 @@ TABLE = [
     (
         flashinfer.gated_delta_rule_mtp,
         DECODE | POOLED,
-        REPLAY | {"cache_replayssm": True, "verify_parents": OFFSETS[None], "ssm_state_indices": OFFSETS[None]},
+        REPLAY
+        | {"cache_replayssm": True, "verify_parents": OFFSETS[None], "ssm_state_indices": OFFSETS[None]}
+        | {"output_state_indices": SLOTS},
     ),
     (
         sglang.chunk_gated_delta_rule,

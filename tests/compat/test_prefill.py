@@ -277,3 +277,44 @@ def test_unchecked_slot_past_the_pool(gpu_model, dtype):
     o = infer(x, offsets, initial_state=pool, output_state=pool, state_indices=gpu_model.indices([7, 1]))
     assert o[:2].isnan().all() and o[2:].isfinite().all()
     assert_others_unchanged(pool.float(), before, [1])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float8_e4m3fn], ids=str)
+@pytest.mark.parametrize(
+    ("pages", "message"),
+    [([0, 1, 3], "row 3; it must be below the number of rows, 3"), ([0, 1, 1], "row 1; it must not be another")],
+)
+def test_checked_checkpoint_without_a_row_of_its_own(model, packed, checking, dtype, pages, message):
+    x, states, offsets = packed
+    kept, before = model.states(3, dtype=dtype), states.clone()
+    options = {"state_checkpoints": kept, "checkpoint_state_indices": model.indices(pages)}
+    options |= {"checkpoint_cu_starts": model.indices([0, 2, 2, 3]), "checkpoint_every_n_tokens": 64}
+    options |= {"initial_state": states, "output_state": states}
+    with pytest.raises(ValueError, match=f"sequence 2's checkpoint at token 64 goes to {message}"):
+        infer(x, offsets, **options)
+    assert_same_bits(states, before)
+    infer(x, offsets, state_indices=model.indices([0, 1, -1, 3]), **options)  # padding has no checkpoints
+
+
+def test_checked_buffer_too_short_for_the_chunks(model, packed, checking):
+    x, _, offsets = packed
+    message = "sequence 3's checkpoint at token 0 goes to row 4"
+    with pytest.raises(ValueError, match=message):
+        infer(x, offsets, batch_invariant=True, train_states=model.states(4))
+    with pytest.raises(ValueError, match=message):
+        sglang.chunk_gated_delta_rule(*x, cu_seqlens=offsets, chunk_indices=model.indices(CHUNKS[:4]), **NORMALIZED)
+
+
+@pytest.mark.parametrize("offsets", [[0, 3, 9], [0, 5, 3], [-1, 3, 5]], ids=str)
+def test_checked_offsets_are_reported_as_given(model, checking, offsets):
+    x, offsets = model.tokens(5), model.indices(offsets)
+    with pytest.raises(ValueError, match="cu_seqlens") as expected:
+        ours(x, None, offsets)
+    options = {"state_checkpoints": model.states(2), "checkpoint_cu_starts": model.indices([0, 1, 2])}
+    for call in (
+        lambda: infer(x, offsets, prefix_lens=model.indices([3, 4]), checkpoint_every_n_tokens=64, **options),
+        lambda: flash_qla.chunk_gated_delta_rule_bwd(*x, model.randn(*x.g.shape, 64), x.v, cu_seqlens=offsets),
+    ):
+        with pytest.raises(ValueError) as error:
+            call()
+        assert str(error.value) == str(expected.value)

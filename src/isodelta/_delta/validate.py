@@ -1,5 +1,6 @@
 """The delta rule's checks: of forms before every call, and of values where they are wanted."""
 
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from isodelta._core import checks
 from isodelta._core.checks import FLOATS
-from isodelta._delta.call import Call, GateForm
+from isodelta._delta.call import TILE, Call, GateForm
 
 MAX_KEY_DIM, MAX_VALUE_DIM = 256, 512
 
@@ -113,6 +114,24 @@ def values(call: Call) -> None:
                 raise ValueError(
                     f"beta holds {wrong[0]:.4g}; it is a write strength, not a logit, so it must be from 0 to 2"
                 )
+
+
+def checkpoints(call: Call, table: list[int], count: int, requests: Tensor | None) -> None:
+    """The paths drop a state whose row is past `count`. Negative `requests` are padding. See `Call` for the table."""
+    batch, length = call.q.shape[:2]
+    if call.cu_seqlens is not None:
+        checks.offsets(call.cu_seqlens, length)
+    offsets = [n * length for n in range(batch + 1)] if call.cu_seqlens is None else call.cu_seqlens.tolist()
+    slots = [0] * call.sequences if requests is None else requests.tolist()
+    seen = set()
+    for n, (start, stop) in enumerate(itertools.pairwise(offsets)):
+        for tile in range((stop - start) // TILE + 1 if slots[n] >= 0 else 0):
+            if (row := table[start // TILE + n + tile]) >= count or (row >= 0 and row in seen):
+                needed = f"be below the number of rows, {count}" if row >= count else "not be another checkpoint's"
+                raise ValueError(
+                    f"sequence {n}'s checkpoint at token {tile * TILE} goes to row {row}; it must {needed}"
+                )
+            seen.add(row)
 
 
 def divergence(call: Call) -> None:

@@ -115,6 +115,7 @@ def chunk_gated_delta_rule_bwd(
         batch.check_states("dht", dht, batch.sequences)
     if initial_state is not None:
         batch.check_states("initial_state", initial_state, batch.sequences if cp_context is None else None)
+    batch.check_offsets()
     with torch.no_grad():
         initial = None if initial_state is None else initial_state.float()
         tensors = (q, k, v, terms.gates_of(g, cu_seqlens), beta, cu_seqlens, initial, None, None)

@@ -90,6 +90,11 @@ class Batch:
         checks.shape(name, x, "rows, steps, HV, V, K", (*x.shape[:2], *self.v.shape[2:], self.k.shape[3]))
         validate.writable(name, x)
 
+    def check_offsets(self) -> None:
+        """Their values, in an eager call whose operator would not check them as the caller gave them."""
+        if self.cu_seqlens is not None and not library.needs_dispatch(self.cu_seqlens) and checks.values_wanted(self.v):
+            checks.offsets(self.cu_seqlens, self.v.shape[1])
+
     def new_states(self, rows: int, dtype: torch.dtype = torch.float32) -> Tensor:
         key_dim, (_, _, v_heads, value_dim) = self.k.shape[3], self.v.shape
         sizes = (value_dim, key_dim) if self.v_first else (key_dim, value_dim)
@@ -175,6 +180,8 @@ def _prefill(*arguments: Any) -> None:
     fields, kept, (rows, out_rows, restart) = _unpack(arguments)
     call = Call(*fields)
     call.checkpoints, call.checkpoint_rows = kept, rows
+    if kept is not None and rows is not None and checks.values_wanted(call.q):
+        validate.checkpoints(call, rows.tolist(), len(kept), None if restart else call.initial_slots)
     staging.run(call, out_rows, restart)
 
 

@@ -138,6 +138,8 @@ def _advance(
 ) -> Tensor:
     checks.flag("disable_state_update", frozen)
     if targets is not None:
+        if frozen:
+            raise ValueError("output_state_indices writes to the pool, so it needs disable_state_update=False")
         batch.check_indices("output_state_indices", targets)
     _decode.check_drafts(batch, buffer, None, "verify_parents", parents)
     output = batch.output("output", output, FLOATS)

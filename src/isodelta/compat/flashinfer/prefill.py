@@ -187,6 +187,7 @@ def _aligned(batch: Batch, prefix_lens: Tensor) -> tuple[Batch, Tensor]:
 
     Each sequence gets a lead of tokens that neither decay nor write.
     """
+    batch.check_offsets()
     offsets, tokens = batch.cu_seqlens, batch.v.shape[1]
     assert offsets is not None
     offsets, rows = offsets.long(), torch.arange(tokens, device=offsets.device)
