@@ -22,6 +22,7 @@ WRONG_CACHES = [
     *[(name, value) for name in ("num_slots", "heads", "key_dim", "layers", "max_drafts") for value in (-1, 1.0, True)],
     *[("v_heads", 3), ("key_dim", 257), ("value_dim", 513), ("conv_width", 1), ("conv_width", 9), ("max_drafts", 33)],
     *[("dtype", torch.float64), ("device", None), ("device", "mps"), ("rule", "gla"), ("format", 1), ("format", "x")],
+    ("device", "gpu"),
     ("format", StateCache(**SIZES | {"dtype": torch.bfloat16}).format),
     ("storage", memory(*SHAPE[:3], SHAPE[3] - 128)),
     ("storage", memory(*SHAPE[1:])),
@@ -95,6 +96,11 @@ def test_unknown_keywords_raise(method):
 def test_heads_must_be_the_caches():
     with pytest.raises(ValueError, match=r"q has shape \[2, 3, 2, 8\]; .* \[2, 3, 4, 8\]"):
         StateCache(**SIZES | {"heads": 4}).extend(**VALID["extend"])
+
+
+def test_autocast_is_named_where_it_changed_the_dtype():
+    with torch.autocast("cpu", torch.bfloat16), pytest.raises(TypeError, match=r"^q under autocast has dtype"):
+        StateCache(**SIZES).extend(**VALID["extend"])
 
 
 def test_a_convolution_needs_its_width():

@@ -140,6 +140,31 @@ def test_autocast_rounds_only_q_k_and_v(device):
     assert_same_bits(o, model.cache(1).extend(q, k, v, g, beta, slots, gates=model.gates))
 
 
+def test_autocast_to_another_dtype_leaves_the_convolution_alone(device):
+    model = Model(device, torch.float16, 128, 128)
+    x, slots = model.tokens(3)[None, :, : model.channels], model.indices([0])
+
+    def run(cache):
+        y = cache.conv(x, model.weight, model.bias, slots)
+        cache.load(slots, cache.state(slots), conv_state=cache.conv_state(slots))
+        return y, cache.storage
+
+    expected = run(model.cache(1))
+    with torch.autocast(device.type, torch.bfloat16):
+        assert_all_same(run(model.cache(1)), expected)
+
+
+def test_memory_from_inference_mode_is_written_outside_it(model):
+    cache, tokens, slots = model.cache(7, layers=2), model.split(model.tokens(3)[None]), model.indices([0])
+    with torch.inference_mode():
+        other, out = copy.deepcopy(cache), torch.empty_like(tokens[2])
+    for arguments in steps(model):
+        assert_all_same(serve(model, other, *arguments), serve(model, cache, *arguments))
+    other.extend(*tokens, slots, gates=model.gates, out=out)
+    assert_same_bits(out, cache.extend(*tokens, slots, gates=model.gates))
+    assert_same_bits(other.storage, cache.storage)
+
+
 def test_any_mode_and_default_device(model):
     x = model.tokens(70)
     with torch.inference_mode():

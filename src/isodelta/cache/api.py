@@ -156,6 +156,7 @@ class StateCache:
         """
         if torch._C._is_any_autocast_enabled():
             q, k, v = map(library.autocast, (q, k, v))
+            checks.tensor("q under autocast", q, (self.dtype,), self.device)
         by_channel = self.rule == "kda"
         checks.tensor("q", q, (self.dtype,), self.device)
         sequences = delta_validate.tokens(q, k, v, g, beta, cu_seqlens, by_channel)

@@ -1,6 +1,7 @@
 """A slot's bytes as tensors."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -67,15 +68,21 @@ def split_gates(gates: Tensor, geometry: Geometry) -> tuple[Tensor, Tensor]:
     return gates[..., : geometry.decays] if geometry.rule == "kda" else gates[..., 0], gates[..., geometry.decays]
 
 
+def joined(pieces: Sequence[Tensor], axis: int) -> Tensor:
+    """Under the CPU's autocast, `torch.cat` refuses the other 16-bit type."""
+    with torch._C._DisableAutocast():
+        return torch.cat(tuple(pieces), axis)
+
+
 def by_head(x: Tensor, geometry: Geometry) -> Tensor:
     """The convolution's channels, from [..., D] to [..., H, conv_channels]."""
     heads = x.shape[-1] // geometry.conv_channels
     widths = geometry.key_dim, geometry.key_dim, geometry.group * geometry.value_dim
     pieces = x.split_with_sizes([heads * width for width in widths], -1)
-    return torch.cat([piece.unflatten(-1, (heads, width)) for piece, width in zip(pieces, widths, strict=True)], -1)
+    return joined([piece.unflatten(-1, (heads, width)) for piece, width in zip(pieces, widths, strict=True)], -1)
 
 
 def by_channel(x: Tensor, geometry: Geometry) -> Tensor:
     """The inverse of `by_head`."""
     pieces = x.tensor_split((geometry.key_dim, 2 * geometry.key_dim), -1)
-    return torch.cat([piece.flatten(-2) for piece in pieces], -1)
+    return joined([piece.flatten(-2) for piece in pieces], -1)

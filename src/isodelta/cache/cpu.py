@@ -18,11 +18,13 @@ from isodelta.cache.values import Move
 Writes = list[tuple[Tensor, Any, Tensor]]
 
 
+@torch.inference_mode()  # as on a GPU, memory that was allocated in this mode may be written outside it
 def _apply(writes: Writes) -> None:
     for tensor, index, value in writes:
         tensor[index] = value
 
 
+@torch.inference_mode()  # for `out`
 def extend(call: Call, requests: Requests, moves: list[Move]) -> None:
     if not moves:
         call.out.zero_()
@@ -102,7 +104,7 @@ def conv(call: ConvCall, requests: Requests, moves: list[Move], y: Tensor) -> No
         y[move.place] = conv_ops.forward(x[None], call.weight, call.bias, None, old[None, -lag:].mT, call.silu, False)[
             0
         ]
-        inputs = torch.cat((old, x))  # from token `stored - size` on
+        inputs = blocks.joined((old, x), 0)  # from token `stored - size` on
         for slot, count, end in ((move.slot, size, stored + len(x)), (move.target, lag, move.position)):
             if slot >= 0:
                 last = inputs[: end - (stored - size)][-count:]
@@ -129,11 +131,11 @@ def commit(
 
 def copy(storage: Tensor, source: Tensor, target: Tensor) -> None:
     live = (source >= 0) & (target >= 0)
-    storage[:, target[live]] = storage[:, source[live]]
+    _apply([(storage, (slice(None), target[live]), storage[:, source[live]])])
 
 
 def reset(storage: Tensor, slots: Tensor) -> None:
-    storage[:, slots[slots >= 0]] = 0
+    _apply([(storage, (slice(None), slots[slots >= 0]), storage.new_zeros(()))])
 
 
 def _histories(storage: Tensor, geometry: Geometry, slots: Tensor, conv: bool) -> list[tuple[int, int, Cursor]]:
@@ -179,4 +181,4 @@ def load(storage: Tensor, geometry: Geometry, slots: Tensor, state: Tensor, conv
     if conv_state is not None:
         inputs = blocks.by_head(conv_state.mT, geometry).transpose(1, 2)
         parts.conv[:, :, geometry.conv_rows - inputs.shape[2] :] = inputs
-    storage[slots[live]] = contents[live]
+    _apply([(storage, slots[live], contents[live])])

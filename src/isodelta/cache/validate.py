@@ -52,7 +52,7 @@ def device(name: torch.device | str | int) -> torch.device:
     """With its index."""
     if not isinstance(name, (torch.device, str, int)):
         raise TypeError(f"device is a {type(name).__name__}; it must be a torch.device or its name")
-    if torch.device(name).type not in ("cpu", "cuda", "meta"):
+    if not isinstance(name, int) and str(name).partition(":")[0] not in ("cpu", "cuda", "meta"):
         raise ValueError(f"device is {name}; it must be the CPU or a CUDA or ROCm GPU")
     return torch.empty(0, device=name).device
 
