@@ -101,7 +101,8 @@ def _mix(
         pairs = zip(qkv, taps.split(form.channels) if len(qkv) > 1 else [taps], strict=True)
         parts = [causal_conv1d(x, weight, activation="silu", cu_seqlens=cu_seqlens)[0] for x, weight in pairs]
     else:
-        parts = [cache.conv(qkv[0], taps, None, slots, cu_seqlens=cu_seqlens, activation="silu", **options)]
+        kind = type(cache)  # torch.compile cannot follow the bound methods of a cache that its graph has made
+        parts = [kind.conv(cache, qkv[0], taps, None, slots, cu_seqlens=cu_seqlens, activation="silu", **options)]
 
     q, k, v = parts if len(parts) > 1 else parts[0].split(form.channels, -1)
     q, k = q.unflatten(-1, (form.heads, form.key_dim)), k.unflatten(-1, (form.heads, form.key_dim))
@@ -116,7 +117,7 @@ def _mix(
         rule = kimi_delta_attention if kda else gated_delta_rule
         o, _ = rule(q, k, v, g, beta, gates=gates, cu_seqlens=cu_seqlens)
     else:
-        o = cache.extend(q, k, v, g, beta, slots, gates=gates, cu_seqlens=cu_seqlens, **options)
+        o = kind.extend(cache, q, k, v, g, beta, slots, gates=gates, cu_seqlens=cu_seqlens, **options)
 
     z = z.view(o.shape) if z.ndim == 3 else z
     return gated_rms_norm(o.view(z.shape), z, norm_weight, form.eps, activation="sigmoid" if kda else "silu").flatten(2)

@@ -20,6 +20,27 @@ def mix_rows(form: Form, projections: Tensors, parameters: Tensors, offsets: Ten
     return mix(form, end_to_end, parameters, offsets, *cached)[0].unflatten(0, projections[0].shape[:2])
 
 
+def _new_cache(form: Form, qkv: Tensor) -> StateCache:
+    """A compiled first call makes it too, and cannot trace the constructor."""
+    if not torch.compiler.is_compiling():
+        return form.new_cache(len(qkv), dtype=qkv.dtype, device=qkv.device, max_drafts=0)
+    fields, size = _cache_fields(qkv.dtype, qkv.device, *form[:6])  # its floats may be symbolic
+    storage = qkv.new_zeros((1, len(qkv), form.heads, size), dtype=torch.uint8)
+    cache = object.__new__(StateCache)
+    for name, value in (*fields, ("num_slots", len(qkv)), ("storage", storage)):
+        setattr(cache, name, value)  # torch 2.11 cannot trace `__setstate__`
+    cache._part_layers()
+    return cache
+
+
+@torch.compiler.assume_constant_result
+def _cache_fields(dtype: torch.dtype, device: torch.device, *sizes: Any) -> tuple[tuple[tuple[str, Any], ...], int]:
+    """Those that are no tensor, and the bytes of a head's block."""
+    fields = Form._make((*sizes, 0.0, 1.0, None)).new_cache(0, dtype=dtype, device=device, max_drafts=0).__getstate__()
+    size = fields.pop("storage").shape[3]
+    return tuple(fields.items()), size
+
+
 def _refuse(*arguments: Any, **keywords: Any) -> NoReturn:
     raise ValueError("the cache was filled while isodelta was enabled; without it the model needs a new one")
 
@@ -65,7 +86,7 @@ class History(LinearAttentionLayer):
     def extend(self, projections: Tensors, parameters: Tensors, tokens: Batch) -> Tensor:
         qkv = projections[-1]
         if self.cache is None:
-            self._hold(self.form.new_cache(len(qkv), dtype=qkv.dtype, device=qkv.device, max_drafts=0))
+            self._hold(_new_cache(self.form, qkv))
         if qkv.shape[0] != self.cache.num_slots:
             raise ValueError(f"the batch has {len(qkv)} rows; it must have the cache's {self.cache.num_slots}")
         if tokens.cu_seqlens is not None and (self.has_previous_state[0] or self.record_past):
