@@ -223,6 +223,16 @@ def test_a_static_cache_and_a_compiled_step():
     assert torch.equal(compiled, model.generate(tokens, **options))
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_compiled_model_makes_its_cache_in_one_graph(dynamic):
+    model, tokens = exact(), random_tokens(2, 9)
+    torch._dynamo.reset()
+    with torch.no_grad():
+        cache = torch.compile(model, fullgraph=True, backend="aot_eager", dynamic=dynamic)(tokens[:, :8])[CACHE]
+        last, _ = after_first_block(model, tokens[:, 8:], **{CACHE: cache})
+        assert_same_bits(last, after_first_block(model, tokens)[0][:, 8:])
+
+
 def test_a_compiled_model_keeps_packed_sequences_apart():
     model, tokens = exact(), random_tokens(1, 12)
     options = {"position_ids": torch.arange(12)[None] % 5, "use_cache": False}
@@ -289,6 +299,23 @@ def test_lora(first):
     with pytest.raises(ValueError, match=r"in_proj_qkv (is|has become) a peft"):
         enable(stock, exact_linear=True) if first == "peft" else adapted(enabled(base, exact_linear=True))(tokens)
     assert relative_error(model.merge_and_unload()(tokens).logits, results[1][0]) < 1e-4
+
+
+@pytest.mark.parametrize("target", ["norm", "conv1d"])
+def test_an_adapter_that_would_be_skipped_is_refused(target):
+    peft = pytest.importorskip("peft")
+
+    def adapted(model):
+        names = {"target_modules": [f"linear_attn.{target}"]}
+        return peft.get_peft_model(
+            model, peft.LNTuningConfig(**names) if target == "norm" else peft.LoraConfig(r=160, **names)
+        )
+
+    message = f"{target} of a linear-attention layer is a peft"
+    with pytest.raises(ValueError, match=message):
+        enable(adapted(build()))
+    with pytest.raises(ValueError, match=message):
+        adapted(enabled(build()))(random_tokens(1, 3))
 
 
 def test_quantised_projections_are_called_and_exact_linear_refuses_them():

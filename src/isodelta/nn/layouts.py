@@ -15,7 +15,7 @@ from isodelta.nn.mixing import Form, Tensors
 class Layout(ABC):
     rule = "gdn"
     projections: tuple[str, ...]
-    holders: tuple[str, ...]  # the children whose parameters are read without calling them
+    holders: tuple[str, ...]  # the children whose parameters are read without calling them; the norm is last
 
     @abstractmethod
     def project(self, layer: Any, x: Tensor) -> Tensors:
@@ -155,6 +155,16 @@ def check_plain(name: str, projection: Any) -> None:
             f"{name}.weight is a {type(weight).__name__} of {weight.dtype}; to run on isodelta.linear it must be a "
             "plain Parameter in bf16, fp16 or fp32"
         )
+
+
+def check_holders(layer: Any, layout: Layout) -> None:
+    """An adapter acts when its module is called, and these never are."""
+    for name in layout.holders:
+        if "base_layer" in (holder := layer._modules[name])._modules:
+            raise ValueError(
+                f"{name} of a linear-attention layer is a {type(holder).__module__}.{type(holder).__name__}; isodelta "
+                "reads its weight without calling it, so the adapter must be merged, or leave it out"
+            )
 
 
 def _qkv(layer: Any, x: Tensor) -> Tensors:

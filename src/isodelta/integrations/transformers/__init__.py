@@ -84,6 +84,7 @@ def _layers(model: Module) -> dict[str, tuple[Module, layouts.Layout]]:
     for name, module in model.named_modules():
         kind = type(module)
         if layout := layouts.of(module):
+            layouts.check_holders(module, layout)
             if (dtype := module.get_parameter("conv1d.weight").dtype) == torch.float64:
                 raise TypeError(f"{name} has dtype {dtype}; it must be bf16, fp16 or fp32")
             layers[name] = module, layout

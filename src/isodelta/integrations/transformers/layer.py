@@ -10,7 +10,7 @@ from transformers.integrations.accelerate import force_accelerate_hooks
 from isodelta.integrations.transformers import batch, dense
 from isodelta.integrations.transformers.classes import Extended
 from isodelta.integrations.transformers.history import History, mix_rows
-from isodelta.nn.layouts import Layout
+from isodelta.nn.layouts import Layout, check_holders
 from isodelta.nn.mixing import Form
 
 
@@ -75,6 +75,7 @@ class DeltaLayer(Extended):
 
 def _run(layer: Any, x: Tensor, cache: Any, tokens: batch.Batch) -> Tensor:
     layout, form, exact = layer.isodelta
+    check_holders(layer, layout)  # an adapter may have been added since `enable`
     if exact:
         _check_exact(layer, layout)
     inputs = layout.project(layer, tokens.gather(x)), layout.parameters(layer)
