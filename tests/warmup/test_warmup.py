@@ -83,6 +83,17 @@ def test_an_enabled_model_is_run_dense_and_packed_under_the_callers_autocast(mon
     assert seen == {(torch.bfloat16, False), (torch.bfloat16, True)}
 
 
+def test_a_norm_whose_family_takes_no_residual():
+    isodelta.warmup(isodelta.nn.RMSNorm(8, family="serving_no_residual"), training=True)
+
+
+def test_keywords_in_any_order_give_the_tokens_a_gradient(monkeypatch):
+    shapes, x = [], torch.zeros(3, 8)
+    monkeypatch.setattr(torch.autograd, "grad", lambda _, inputs, *__, **___: shapes.extend(y.shape for y in inputs))
+    isodelta.warmup(partial(isodelta.rms_norm, weight=torch.ones(8), x=x), training=True)
+    assert shapes == [x.shape]
+
+
 @pytest.mark.parametrize(
     "view", [lambda x: x, lambda x: x[..., 1:4], lambda x: x[:, :, 1:], lambda x: x.mT, lambda x: x[:, :, ::2, 3]]
 )

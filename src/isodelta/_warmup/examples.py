@@ -91,7 +91,8 @@ def _run(call: Example, training: bool) -> None:
         call()
     if not training:
         return
-    args, keywords = tree_map_only(Tensor, _leaf, (call.args, call.keywords))
+    bound = inspect.signature(call.func).bind(*call.args, **call.keywords)  # x or q first, however it was passed
+    args, keywords = tree_map_only(Tensor, _leaf, (bound.args, bound.kwargs))
     first, *rest = (x for x in tree_leaves((args, keywords)) if isinstance(x, Tensor))
     inputs = [first.requires_grad_(), *(x for x in rest if x.requires_grad)]
     with torch.enable_grad():

@@ -52,7 +52,8 @@ def of_rows(module: Any, model: Module) -> Iterator[Example]:
         x = weight.new_zeros(3, len(weight), dtype=dtype)
         if not isinstance(module, nn.GatedRMSNorm):
             yield partial(forward, x)
-        if isinstance(module, (nn.RMSNorm, nn.GatedRMSNorm)):
+        adds = isinstance(module, nn.RMSNorm) and module.family != "serving_no_residual"
+        if adds or isinstance(module, nn.GatedRMSNorm):
             yield partial(forward, x, torch.zeros_like(x, requires_grad=True))
 
 
