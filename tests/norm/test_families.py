@@ -8,6 +8,7 @@ import pytest
 import torch
 from compare import assert_same_bits, relative_error
 from rowtools import assert_all_same, use_torch_kernels, with_gradients
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import isodelta
 from isodelta._norm import cpu
@@ -155,6 +156,22 @@ def test_declaring_a_models_sites(name, monkeypatch):
     monkeypatch.setenv("ISODELTA_REQUIRE_FAMILY", "1")
     with isodelta.parity_mode():
         assert relative_error(model(tokens, use_cache=False).last_hidden_state, before) < 1e-5
+
+
+def test_a_checkpointed_block_has_its_own_families():
+    plain, model = build("qwen3"), build("qwen3")
+    model.layers[0] = checkpoint_wrapper(model.layers[0])
+    assert [*isodelta.declare_families(model).values()] == [*isodelta.declare_families(plain).values()]
+
+
+def test_the_audit_sees_the_norms_that_enable_runs():
+    stock, model = build("qwen3_5_text"), build("qwen3_5_text")
+    isodelta.integrations.transformers.enable(model)
+    assert isodelta.compare_families(*map(isodelta.audit_families, (model, stock))) == {
+        "layers.0.linear_attn.norm": ("pairwise, gated by silu", "undeclared (Qwen3_5RMSNormGated)")
+    }
+    isodelta.integrations.transformers.enable(model, exact_dense=True)
+    assert isodelta.audit_families(model) == isodelta.declare_families(stock, "pairwise")
 
 
 def test_comparing_audits():

@@ -7,6 +7,7 @@ from torch.nn import Module
 
 from isodelta._norm import families
 from isodelta._norm.families import Family
+from isodelta.integrations.transformers import dense
 from isodelta.nn import GatedRMSNorm, RMSNorm
 
 # transformers' classes, by name so that it need not be imported.
@@ -36,7 +37,12 @@ def declare_families(model: Module, family: Family | None = None) -> dict[str, s
 
 def audit_families(model: Module) -> dict[str, str]:
     """The family at each RMSNorm site, by module name. Another library's norm is listed by its class, as undeclared."""
-    return {name: _describe(module) for name, module in _sites(model).items()}
+    audit = {name: _describe(module) for name, module in _sites(model).items()}
+    for name, module in model.named_modules(remove_duplicate=False):
+        if settings := vars(module).get("isodelta"):  # an enabled layer runs its norm itself
+            site = f"{name}.{settings.layout.holders[-1]}".lstrip(".")
+            audit[site] = f"pairwise, gated by {'sigmoid' if settings.form.rule == 'kda' else 'silu'}"
+    return audit
 
 
 def compare_families(first: Mapping[str, str], second: Mapping[str, str]) -> dict[str, tuple[str | None, str | None]]:
@@ -61,6 +67,8 @@ def _describe(module: Module) -> str:
         return f"pairwise, gated by {module.activation}"
     if isinstance(module, RMSNorm):
         return (module.family or "undeclared") + (", zero-centred" if module.zero_centered else "")
+    if isinstance(module, (dense.Norm, dense.ZeroCenteredNorm)):
+        return "pairwise" + ", zero-centred" * isinstance(module, dense.ZeroCenteredNorm)
     return f"undeclared ({type(module).__name__})"
 
 
@@ -84,7 +92,7 @@ def _replacement(name: str, old: Any, family: Family | None) -> Module:
 
 def _serving_family(name: str) -> Family:
     """An engine has no residual in hand for q, k or the embeddings, and so runs its other kernel there."""
-    path = name.split(".")
+    path = [x for x in name.split(".") if not x.startswith("_")]  # without torch's wrappers, such as `_orig_mod`
     if path[-1] in ("q_norm", "k_norm") or path[-2:] == ["0", "input_layernorm"]:
         return "serving_no_residual"
     if path[-1] in ("input_layernorm", "post_attention_layernorm", "norm"):
