@@ -85,6 +85,8 @@ def test_a_model_without_attention_has_no_gap(device):
     model, tokens = build(layers="ll", device=device, dtype=torch.bfloat16), random_tokens(2, 10, device=device)
     enable(model, exact_dense=True)
     assert isodelta.parity(model, tokens).exact
+    with torch.inference_mode():
+        assert isodelta.parity(model, tokens.clone()).exact
 
 
 def test_the_command(tmp_path, capsys, monkeypatch):
@@ -97,7 +99,15 @@ def test_the_command(tmp_path, capsys, monkeypatch):
     assert "no softmax attention and no MoE routing" in text
 
     (empty := tmp_path / "empty").mkdir()
-    for arguments in ([str(empty)], [str(tmp_path), "--length", "1"]):
+    (tmp_path / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1\n")
+    for arguments in ([str(empty)], [str(tmp_path)], [str(tmp_path), "--length", "1"]):
         with pytest.raises(SystemExit) as stop:
             cli.main(["parity", *arguments])
         assert stop.value.code == 2 and capsys.readouterr().err.startswith("isodelta: ")
+
+
+def test_the_command_says_why_it_skips_float64(tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "200")
+    build(dtype=torch.float64).save_pretrained(tmp_path)
+    cli.main(["parity", str(tmp_path), "--length", "2", "--device", "cpu"])
+    assert "Not run: enable, exact_linear, exact_dense, since model.layers.0" in capsys.readouterr().out

@@ -121,6 +121,11 @@ def test_speed_up_is_over_the_fastest_peer_of_each_cell(tmp_path, capsys):
     assert "geometric mean 4.00x" in (tmp_path / "plot.svg").read_text()
 
 
+def test_whole_numbers_may_have_a_point_or_none(tmp_path):
+    (result,) = records.read(Path(saved(tmp_path / "a.jsonl", record("fla", 3, heads=2.0, peak_bytes=4096.0))))
+    assert repr((result.us, result.cell.heads, result.peak_bytes)) == "(3.0, 2, 4096)"
+
+
 def test_no_file_is_overwritten_unasked(tmp_path, capsys):
     kept, plot = saved(tmp_path / "kept.jsonl", record("isodelta", 1.0)), tmp_path / "plot.png"
     plot.write_text("mine")
@@ -136,6 +141,8 @@ def test_no_file_is_overwritten_unasked(tmp_path, capsys):
     ("line", "message"),
     [
         (json.dumps(record("fla", 1.0, format=2)), "its format is 2"),
+        (json.dumps(record("fla", 1.0, format="1")), "its format is '1'"),
+        (json.dumps(record("fla", 1.0, heads=1.5)), "heads is 1.5"),
         (json.dumps(record("fla", "fast")), "us is 'fast'"),
         (json.dumps(record("fla", 0)), "a positive time or a failure"),
         ('{"format": 1, "lengths": [1]}', "heads"),
@@ -158,6 +165,8 @@ def test_a_bad_record_is_located(tmp_path, capsys, line, message):
         ("--plot a.doc", "must end in"),
         ("--output absent/a.jsonl", "there is no directory"),
         ("--from absent.jsonl", "absent.jsonl"),
+        ("--from a.jsonl --libraries fla", "takes no --libraries"),
+        ("--from a.jsonl --head-sizes 64", "takes no --head-sizes"),
         ("--compile-only --output a.jsonl", "write no --output"),
     ],
 )

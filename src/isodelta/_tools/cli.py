@@ -180,8 +180,10 @@ def _parity(args: argparse.Namespace, console: Console) -> int:
         raise UsageError(f"--length is {args.length}; it must be at least 2")
     try:
         model, tokens = parity.load(args.model, args.dtype, _chosen_device(args), args.text, args.length)
-    except ValueError as error:
+    except (ValueError, OSError) as error:
         raise UsageError(error) from error
+    except Exception as error:  # each reader of weights has its own, and status 1 would report a gap
+        raise UsageError(f"{args.model} cannot be loaded: {type(error).__name__}: {error}") from error
     return 0 if parity.run(model, tokens, console) else 1
 
 
@@ -196,6 +198,13 @@ def _bench(args: argparse.Namespace, console: Console) -> int:
         raise UsageError("--from and --compile-only time nothing, so they write no --output")
     if args.compile_only and (args.sources or args.plot):
         raise UsageError("--compile-only draws nothing, so it takes neither --from nor --plot")
+    if args.sources:
+        defaults = vars(_parser().parse_args(["bench"]))
+        given = [name for name in defaults.keys() - {"sources", "plot", "force"} if vars(args)[name] != defaults[name]]
+        if given:
+            raise UsageError(
+                f"--from draws every record and times nothing, so it takes no --{min(given).replace('_', '-')}"
+            )
     can_plot = importlib.util.find_spec("matplotlib") is not None
     if args.plot and not can_plot:
         raise UsageError("--plot needs matplotlib: pip install matplotlib")

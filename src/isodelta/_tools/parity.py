@@ -44,7 +44,7 @@ def run(model: Any, tokens: torch.Tensor, console: Console) -> bool:
             if options is not None:
                 integration.enable(model, **options)
             results[mode] = isodelta.parity(model, tokens)
-        except ValueError as error:
+        except (TypeError, ValueError) as error:
             reasons.setdefault(str(error), []).append(mode)
     for reason, modes in reasons.items():
         console.print(f"Not run: {', '.join(modes)}, since {reason}")

@@ -66,7 +66,7 @@ def _from_line(line: bytes) -> Record:
     fields = json.loads(line)
     found = fields.get("format") if isinstance(fields, dict) else None
     if found != FORMAT:
-        raise ValueError(f"its format is {found}, and this release of isodelta reads format {FORMAT}")
+        raise ValueError(f"its format is {found!r}, and this release of isodelta reads format {FORMAT}")
     cell = Cell(**_select(Cell, fields | {"lengths": tuple(map(int, fields.get("lengths", ())))}))
     record = Record(**_select(Record, fields | {"cell": cell}))
     if not cell.lengths or not (record.failure or (record.us or 0) > 0):
@@ -80,8 +80,10 @@ def _select(kind: Any, fields: dict[str, Any]) -> dict[str, Any]:
     for field in dataclasses.fields(kind):
         if field.name in fields:
             value = chosen[field.name] = fields[field.name]
-            number = float(value) if type(value) is int else value  # some JSON writers drop a float's ".0"
             wanted: Any = tuple if isinstance(field.type, types.GenericAlias) else field.type
-            if not (isinstance(value, wanted) or isinstance(number, wanted)):
+            if not isinstance(value, wanted) and type(value) in (int, float) and value % 1 == 0:
+                # Some JSON writers drop a float's ".0", and pandas adds one to integers in a column with a null.
+                chosen[field.name] = float(value) if type(value) is int else int(value)
+            if not isinstance(chosen[field.name], wanted):
                 raise TypeError(f"{field.name} is {value!r}")
     return chosen

@@ -81,8 +81,8 @@ def parity(model: Module, tokens: Tensor, *, step: Callable[[Tensor], Tensor] | 
         step, options = _transformers_step(model), {"use_cache": False}
 
     with _recording(model) as outputs:
-        with torch.enable_grad():
-            logits = _first_tensor(model(tokens, **options)).detach()
+        with torch.inference_mode(False), torch.enable_grad():  # autograd cannot save tokens made in inference mode
+            logits = _first_tensor(model(tokens.clone(), **options)).detach()
         whole, steps, gaps, followed = outputs.take(), [], [], []
         for t in range(tokens.shape[1]):
             with torch.no_grad():
