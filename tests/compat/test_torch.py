@@ -74,6 +74,18 @@ def test_compiled_in_one_graph_for_any_length(model, call):
             assert_all_same((*compiled(model, x, pool, *indices), pool), expected)
 
 
+@pytest.mark.parametrize("call", [sglang_prefill, sglang_decode])
+@torch.no_grad()
+def test_inductor_writes_a_view_at_its_own_offset(model, call):
+    torch.compiler.reset()
+    x, _, *indices = arguments(model, 8, [1, 2], [0, 3, 8])
+    expected = (pools := model.states(3, 8)).clone()
+    call(model, x, expected[1], *indices)
+    with torch.compiler.config.patch(force_disable_caches=True):
+        torch.compile(lambda pools: call(model, x, pools[1], *indices), fullgraph=True, dynamic=True)(pools)
+    assert_all_same(pools, expected)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("call", [sglang_prefill, sglang_decode, vllm_verify])
 @torch.no_grad()

@@ -19,8 +19,28 @@ def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Ca
     name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     _LIBRARY.impl(name, run, "CPU")
     _LIBRARY.impl(name, run, "CUDA")
-    torch.library.register_fake(f"isodelta::{name}", fake, lib=_LIBRARY)
+
+    def traced(*inputs: Any) -> Any:
+        if "!" in schema and any(isinstance(x.storage_offset(), torch.SymInt) for x in _tensors(inputs)):
+            _lower_offsets()
+        return fake(*inputs)
+
+    torch.library.register_fake(f"isodelta::{name}", traced, lib=_LIBRARY)
     return getattr(torch.ops.isodelta, name).default
+
+
+def _lower_offsets() -> None:
+    """Without this lowering Inductor takes a written view's symbolic offset as 0, and writes pool[0] for pool[1]."""
+    from torch._inductor import lowering
+    from torch._inductor.virtualized import V
+
+    def offset(_: Any) -> Any:
+        value = V.graph.current_node.meta["val"]
+        return value.node.expr if isinstance(value, torch.SymInt) else value
+
+    operator = torch.ops.aten.sym_storage_offset.default
+    if operator not in lowering.lowerings or operator in lowering.fallbacks:
+        lowering.lowerings[operator] = offset
 
 
 def define_backward(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Callable[..., Any]:
