@@ -483,3 +483,13 @@ def test_sliced_arguments_cost_one_launch_and_no_copy():
         update(model, x, pool, slots, trtllm, cu_seqlens=offsets, output=x.v)
         torch.cuda.synchronize()
     assert [e.name for e in profile.events() if e.device_type == torch.autograd.DeviceType.CUDA] == ["_recur"]
+
+
+def test_checked_read_of_a_slot_that_another_sequence_writes(model, checking):
+    x, pool, slots = model.logits(1, batch=2), model.states(4), model.indices([1, 1])
+    with pytest.raises(ValueError, match="sequence 1 starts from slot 1, which sequence 0 writes"):
+        pretransposed(model, x, pool, slots, output_state_indices=model.indices([1, 2]))
+    options = {"ssm_state_indices": model.indices([[2], [1]]), "disable_state_update": False}
+    with pytest.raises(ValueError, match="sequence 0 starts from slot 1, which sequence 1 writes"):
+        flashinfer.gated_delta_rule_mtp(*x[:3], pool, slots, model.A_log, x.g, model.dt_bias, x.beta, **options)
+    pretransposed(model, x, pool, slots, output_state_indices=model.indices([2, 3]))

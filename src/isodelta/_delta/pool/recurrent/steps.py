@@ -68,6 +68,9 @@ def check_values(steps: Steps) -> Steps:
         used = torch.arange(slots.shape[1], device="cpu") < torch.tensor(lengths, device="cpu")[:, None]
         slots = torch.where(used, slots[: len(lengths)].cpu(), -1)
         checks.slots("the per-token states' slots", slots, len(steps.snapshots), written=True)
+        _check_reads(steps, steps.snapshots, slots)
+    if steps.final is not None and steps.final_slots is not None:
+        _check_reads(steps, steps.final, steps.final_slots[:, None])
     if steps.parents is not None:
         for n, (length, parents) in enumerate(zip(lengths, steps.parents.tolist(), strict=False)):
             if length > 1 and steps.snapshot_slots is not None and steps.snapshot_slots[n] < 0:
@@ -79,6 +82,20 @@ def check_values(steps: Steps) -> Steps:
                         f"from 0 to {t - 1}"
                     )
     return steps
+
+
+def _check_reads(steps: Steps, pool: Tensor, written: Tensor) -> None:
+    """Sequences run in any order, so none may start from a slot that another writes. `written` is [N, slots]."""
+    if steps.initial is None or steps.initial_slots is None or not steps.initial.is_set_to(pool):
+        return
+    reads = steps.initial_slots.tolist()
+    writers = {slot: n for n, slots in enumerate(written.tolist()) for slot in slots if min(slot, reads[n]) >= 0}
+    for n, slot in enumerate(reads):
+        if writers.get(slot, n) != n:
+            raise ValueError(
+                f"sequence {n} starts from slot {slot}, which sequence {writers[slot]} writes; a call must not read a "
+                "slot that it writes for another sequence"
+            )
 
 
 def _plain(steps: Steps) -> Steps:
