@@ -102,6 +102,14 @@ def test_fla_intermediate_states_of_a_dense_batch(model):
     assert_same_bits(h, torch.stack((torch.zeros_like(second), second), 1))
 
 
+@torch.no_grad()
+def test_fla_intermediate_states_follow_autocast(model):
+    x = model.tokens(70).map(torch.Tensor.float)
+    with torch.autocast(model.device.type, torch.bfloat16):
+        o, _, _ = fla.chunk_gated_delta_rule(*x, return_intermediate_states=True, **NORMALIZED)
+        assert_same_bits(o, ours(x)[0])
+
+
 def test_vllm_output_buffer_and_checkpoints(model, packed):
     x, states, offsets = packed
     buffer, checkpoints = model.randn(x.v.numel() + 7, dtype=model.dtype), model.states(4)

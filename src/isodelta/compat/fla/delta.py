@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from isodelta._core import checks, plans
+from isodelta._core import checks, library, plans
 from isodelta._core.checks import FLOATS
 from isodelta._delta import api
 from isodelta._delta.call import TILE, GateForm
@@ -108,7 +108,7 @@ def _chunked(
     cu_seqlens_cpu: Tensor | None,
 ) -> tuple[Any, ...]:
     """The first three are the arguments of `api.apply`."""
-    (_, k, v, *_, normalize, cu_seqlens), (initial_state, output_final_state, v_first) = inputs, states
+    (q, k, v, *_, normalize, cu_seqlens), (initial_state, output_final_state, v_first) = inputs, states
     checks.flag("use_qk_l2norm_in_kernel", normalize)
     checks.flag("return_intermediate_states", keep_chunks)
     if chunk_size not in (16, 32, TILE):
@@ -123,7 +123,9 @@ def _chunked(
         raise ValueError("return_intermediate_states has no backward; use it under torch.no_grad()")
     if chunk_size != TILE:
         raise ValueError(f"chunk_size is {chunk_size}; with return_intermediate_states it must be {TILE}")
-    batch = Batch(*inputs, v_first=v_first, per_channel=per_channel)
+    if torch._C._is_any_autocast_enabled():
+        q, k, v = map(library.autocast, (q, k, v))
+    batch = Batch(q, k, v, *inputs[3:], v_first=v_first, per_channel=per_channel)
     o, final = batch.output("o", None), _options.fresh_final(batch, initial_state, output_final_state)
     chunks = _chunks.count(batch, chunk_indices)
     if cu_seqlens is not None and cu_seqlens_cpu is not None and chunk_indices is None:
