@@ -142,3 +142,13 @@ def test_decoding_over_a_slice_of_a_projection(device):
     x = wide[..., 8:32]
     assert convolve(x, case.weight, case.bias, "silu", None, Pool(case.state), x) is x
     assert_all_same([wide, case.state], [F.pad(expected, (8, 16), value=torch.nan), states])
+
+
+@pytest.mark.parametrize("name", ["the pool of states", "intermediate_conv_window", "the output"])
+def test_an_expanded_tensor_is_not_written(name, device):
+    case = Case.make(device, HALF, 1, batch=2)
+    targets = {"the pool of states": case.state, "intermediate_conv_window": case.state[:, None], "the output": case.x}
+    states, windows, out = (x[:1].expand_as(x) if key == name else x.clone() for key, x in targets.items())
+    pool = Pool(states, windows=windows, window_slots=indices([0, 1], device))
+    with pytest.raises(ValueError, match=f"^{name} has strides"):
+        convolve(case.x, case.weight, None, None, None, pool, out)

@@ -22,6 +22,10 @@ def convolve(
     silu = api.is_silu(activation)
     fields = pool.states, pool.slots, pool.has_state, pool.accepted, pool.windows, pool.window_slots
     tree = pool.children, pool.siblings, pool.parents
+    written = {"the pool of states": pool.states, "intermediate_conv_window": pool.windows, _TREE[2]: pool.parents}
+    for name, target in (written | {"the output": out}).items():
+        if target is not None:
+            checks.writable(name, target)
     with torch.no_grad():
         if library.needs_dispatch(x, weight, bias, cu_seqlens, out, *fields, *tree):
             y = _operator(x, weight, bias, silu, cu_seqlens, fields[0], fields[1], pool.null_slot, *fields[2:], *tree)

@@ -40,6 +40,12 @@ def shape(name: str, x: Tensor, axes: str, sizes: tuple[int, ...]) -> None:
         raise ValueError(f"{name} has shape {list(x.shape)}; it must be [{axes}] = {list(sizes)}")
 
 
+def writable(name: str, x: Tensor) -> None:
+    """Refuses an expanded tensor, in which sequences or heads would overwrite each other."""
+    if any(stride == 0 and size > 1 for size, stride in zip(x.shape, x.stride(), strict=True)) and x.numel():
+        raise ValueError(f"{name} has strides {list(x.stride())}; each of its elements must have memory of its own")
+
+
 def number(name: str, value: object) -> float:
     if isinstance(value, bool) or not isinstance(value, (int, float)):
         raise TypeError(f"{name} is a {type(value).__name__}; it must be a number")

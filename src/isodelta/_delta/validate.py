@@ -55,12 +55,6 @@ def state(
     checks.shape(name, x, axes, (x.shape[0] if rows is None else rows, v_heads, *sizes))
 
 
-def writable(name: str, x: Tensor) -> None:
-    """Refuses an expanded tensor, in which sequences or heads would overwrite each other."""
-    if any(stride == 0 and size > 1 for size, stride in zip(x.shape, x.stride(), strict=True)) and x.numel():
-        raise ValueError(f"{name} has strides {list(x.stride())}; each of its elements must have memory of its own")
-
-
 def gates(form: GateForm, v: Tensor, channels: int | None = None) -> GateForm:
     """`channels` is K where each has a decay. Models then keep dt_bias as [HV * K], and the result has it [HV, K]."""
     v_heads = v.shape[2]

@@ -6,7 +6,7 @@ from torch import Tensor
 from isodelta._conv.api import MAX_WIDTH, MIN_WIDTH
 from isodelta._core import checks
 from isodelta._delta import history
-from isodelta._delta.validate import MAX_KEY_DIM, MAX_VALUE_DIM, writable
+from isodelta._delta.validate import MAX_KEY_DIM, MAX_VALUE_DIM
 
 MAX_DRAFTS = 32
 
@@ -85,7 +85,7 @@ def storage(x: Tensor, shape: tuple[int, ...], device: torch.device) -> None:
 def out(x: Tensor, v: Tensor) -> None:
     checks.tensor("out", x, (v.dtype,), v.device)
     checks.shape("out", x, "B, T, HV, V", v.shape)
-    writable("out", x)
+    checks.writable("out", x)
 
 
 def _overlaps(x: Tensor) -> bool:

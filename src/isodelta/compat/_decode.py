@@ -4,7 +4,6 @@ from torch import Tensor
 
 from isodelta._core import checks
 from isodelta._core.checks import FLOATS
-from isodelta._delta import validate
 from isodelta._delta.call import GateForm
 from isodelta._delta.pool import Batch
 
@@ -92,7 +91,7 @@ def packed(
     q, k, v = mixed_qkv.split_with_sizes((keys, keys, v_heads * value_dim), 1)
     q, k = q.view(rows, 1, keys // key_dim, key_dim), k.view(rows, 1, keys // key_dim, key_dim)
     batch = gated(q, k, v.view(rows, 1, v_heads, value_dim), a, b, gates, scale, normalize)
-    validate.writable("initial_state", pool)
+    checks.writable("initial_state", pool)
     batch.check_indices("ssm_state_indices", slots)
     out = batch.output("out", out, FLOATS)
     batch.recur(out, pool, pool, slots, slots, first_slot=first_slot)

@@ -46,7 +46,7 @@ class Batch:
             return torch.empty_like(self.v, memory_format=torch.contiguous_format)
         checks.tensor(name, buffer, dtypes or (self.v.dtype,), self.v.device)
         checks.shape(name, buffer, "B, T, HV, V", self.v.shape)
-        validate.writable(name, buffer)
+        checks.writable(name, buffer)
         return buffer
 
     def check_states(
@@ -55,7 +55,7 @@ class Batch:
         """`rows` states or, with None, a pool of any size."""
         validate.state(name, x, self.k, self.v, rows, self.v_first, dtypes)
         if written:
-            validate.writable(name, x)
+            checks.writable(name, x)
 
     def check_pool(
         self, name: str, x: Tensor, slots_name: str, slots: Tensor | None, dtypes: Sequence[torch.dtype] = FLOATS,
@@ -88,7 +88,7 @@ class Batch:
         checks.tensor(name, x, FLOATS, self.v.device)
         self.check_steps(name, x, "rows, steps, HV, V, K", rows)
         checks.shape(name, x, "rows, steps, HV, V, K", (*x.shape[:2], *self.v.shape[2:], self.k.shape[3]))
-        validate.writable(name, x)
+        checks.writable(name, x)
 
     def check_offsets(self) -> None:
         """Their values, in an eager call whose operator would not check them as the caller gave them."""

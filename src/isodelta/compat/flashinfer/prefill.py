@@ -6,7 +6,6 @@ from torch import Tensor
 
 from isodelta._core import checks, plans
 from isodelta._core.checks import FLOATS, INDICES
-from isodelta._delta import validate
 from isodelta._delta.call import TILE, GateForm
 from isodelta._delta.pool import FP8, Batch, Checkpoints
 from isodelta.compat import _options
@@ -67,7 +66,7 @@ def chunk_gated_delta_rule(
         output = batch.v.new_empty(batch.v.shape[1:])
     checks.tensor("output", output, (q.dtype,), q.device)
     checks.shape("output", output, "T, heads, V", batch.v.shape[1:])
-    validate.writable("output", output)
+    checks.writable("output", output)
 
     slots = None
     if initial_state is not None:

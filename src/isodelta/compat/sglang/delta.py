@@ -5,7 +5,6 @@ from torch import Tensor
 
 from isodelta._core import checks, plans
 from isodelta._core.checks import INDICES
-from isodelta._delta import validate
 from isodelta._delta.call import GateForm
 from isodelta._delta.pool import Batch, Checkpoints, checkpoints
 from isodelta.compat import _chunks, _decode, _options
@@ -140,7 +139,7 @@ def _check_mapped_output(batch: Batch, out: Tensor, rows: Tensor) -> None:
     checks.tensor("out", out, (v.dtype,), v.device)
     checks.rank("out", out, "1, rows, HV, V")
     checks.shape("out", out, "1, rows, HV, V", (1, out.shape[1], *v.shape[2:]))
-    validate.writable("out", out)
+    checks.writable("out", out)
     checks.tensor("output_indices", rows, INDICES, v.device)
     checks.shape("output_indices", rows, "T", (v.shape[1],))
 
