@@ -1,5 +1,7 @@
 """Every operator under torch's global modes and with its lazy tensors: it gives the usual results, or raises."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from compare import lazily_negated, without_memory
@@ -7,6 +9,7 @@ from rowtools import assert_all_same, with_gradients
 from torch.autograd import forward_ad
 from torch.utils._pytree import tree_leaves
 
+from isodelta._core import rows
 from isodelta._tools import probes
 
 NAMES = ["gdn_fp32", "kda_32x48", "gdn_split_32x48", "gdn_cache_32x48", "pools", "intermediates", "convolution"]
@@ -58,3 +61,17 @@ def test_lazy_tensors_count_by_their_values(probe, lazy):
         for _ in range(2):  # which leaves a plan
             expected = results([*tensors[:i], lazy(x).clone(), *tensors[i + 1 :]])
         assert_all_same(results([*tensors[:i], lazy(x), *tensors[i + 1 :]]), expected)
+
+
+def test_a_thread_that_leaves_does_not_reduce_anothers_precision():
+    other = rows.plain_fp32()
+    torch.set_float32_matmul_precision("medium")
+    try:
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(other.__enter__).result()
+            with rows.plain_fp32():
+                thread.submit(other.__exit__, None, None, None).result()
+                assert torch.backends.mkldnn.matmul.fp32_precision == "ieee"
+        assert torch.backends.mkldnn.matmul.fp32_precision == "bf16"
+    finally:
+        torch.set_float32_matmul_precision("highest")

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import math
+import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -85,17 +86,26 @@ def sigmoid(x: Tensor) -> Tensor:
     return (1 + x.neg().exp_()).reciprocal_()
 
 
-def plain_fp32() -> contextlib.AbstractContextManager[None]:
-    """Autocast and `set_float32_matmul_precision` would each round the products' operands."""
-    precision = torch._C._get_fp32_precision_getter("mkldnn", "matmul")
-    return _without_reduction(precision) if precision in ("bf16", "tf32") else torch._C._DisableAutocast()
+_lock, _inside, _reduced = threading.Lock(), 0, None
 
 
 @contextlib.contextmanager
-def _without_reduction(precision: str) -> Iterator[None]:
+def plain_fp32() -> Iterator[None]:
+    """Autocast and `set_float32_matmul_precision` would each round the products' operands. Threads share the latter,
+    so the last to leave restores it.
+    """
+    global _inside, _reduced
+    with _lock:
+        _inside += 1
+        if (precision := torch._C._get_fp32_precision_getter("mkldnn", "matmul")) in ("bf16", "tf32"):
+            _reduced = precision
+            torch._C._set_fp32_precision_setter("mkldnn", "matmul", "ieee")
     try:
-        torch._C._set_fp32_precision_setter("mkldnn", "matmul", "ieee")
         with torch._C._DisableAutocast():
             yield
     finally:
-        torch._C._set_fp32_precision_setter("mkldnn", "matmul", precision)
+        with _lock:
+            _inside -= 1
+            if _reduced and not _inside:
+                torch._C._set_fp32_precision_setter("mkldnn", "matmul", _reduced)
+                _reduced = None
