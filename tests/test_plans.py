@@ -74,6 +74,19 @@ def test_a_plan_serves_no_tensor_whose_memory_lacks_its_values(planned, lazy):
         assert torch.equal(call(x), x.clone())
 
 
+def test_autograd_learns_of_a_write_in_a_replay(planned):
+    @planned
+    def call(target, source):
+        plans.will_write(result := target[1:], None)
+        return launch(result, source)
+
+    for target, source in torch.randn(4, 2, 4):
+        target, source = target.clone(), source[1:].clone()
+        call(target, source)
+        assert (target._version, source._version) == (1, 0)
+    assert call.runs == 2
+
+
 @dataclasses.dataclass
 class Holder:
     x: torch.Tensor

@@ -205,3 +205,12 @@ def test_operators_declare_what_they_write():
 def test_on_the_meta_device():
     cache = StateCache(2, 1, 2, 8, 4, dtype=torch.float16, device="meta")
     assert cache.state(torch.zeros(3, dtype=torch.int32, device="meta")).shape == (3, 2, 8, 4)
+
+
+def test_autograd_notices_an_output_buffer_that_has_changed(model):
+    tokens = model.split(model.tokens(1)[None])
+    out = torch.zeros_like(tokens[2])
+    loss = (torch.ones_like(out, requires_grad=True) * out).sum()
+    model.cache(1).extend(*tokens, model.indices([0]), gates=model.gates, out=out)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()

@@ -493,3 +493,11 @@ def test_checked_read_of_a_slot_that_another_sequence_writes(model, checking):
     with pytest.raises(ValueError, match="sequence 0 starts from slot 1, which sequence 1 writes"):
         flashinfer.gated_delta_rule_mtp(*x[:3], pool, slots, model.A_log, x.g, model.dt_bias, x.beta, **options)
     pretransposed(model, x, pool, slots, output_state_indices=model.indices([2, 3]))
+
+
+def test_autograd_notices_a_pool_that_has_changed(model):
+    pool = model.states(2)
+    loss = (torch.ones_like(pool, requires_grad=True) * pool).sum()
+    pretransposed(model, model.logits(1), pool, model.indices([1]))
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()

@@ -152,3 +152,11 @@ def test_an_expanded_tensor_is_not_written(name, device):
     pool = Pool(states, windows=windows, window_slots=indices([0, 1], device))
     with pytest.raises(ValueError, match=f"^{name} has strides"):
         convolve(case.x, case.weight, None, None, None, pool, out)
+
+
+def test_autograd_notices_a_pool_that_has_changed(device):
+    case = Case.make(device, HALF, 1)
+    loss = (torch.ones_like(case.state, requires_grad=True) * case.state).sum()
+    on_pool(case, Pool(case.state))
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()

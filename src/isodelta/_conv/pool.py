@@ -7,7 +7,7 @@ from torch import Tensor
 
 from isodelta._conv import api, cpu, ops
 from isodelta._conv.call import Call, Pool
-from isodelta._core import checks, library, rows
+from isodelta._core import checks, library, plans, rows
 from isodelta._core.checks import FLOATS, INDICES
 
 _TREE = ("retrieve_next_token", "retrieve_next_sibling", "retrieve_parent_token")
@@ -97,6 +97,7 @@ def _run(call: Call, pool: Pool, out: Tensor | None = None) -> Tensor:
         _check_values(call, pool)
     decodes = path is not cpu and x.shape[1] == 1 and pool.windows is None
     y = out if out is not None and decodes and out.stride(2) == 1 else rows.fresh(x)
+    plans.will_write(y, pool.states, pool.windows, pool.parents)
     path.forward_on_pool(call, pool, y)
     return y
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from isodelta._conv.call import Call as ConvCall
-from isodelta._core import checks, library, rows
+from isodelta._core import checks, library, plans, rows
 from isodelta._delta import history, validate
 from isodelta._delta import ops as delta_ops
 from isodelta._delta.call import Call, GateForm
@@ -98,6 +98,7 @@ def extend(*arguments: Any) -> None:
         validate.values(Call(*tokens, initial_slots=requests.slots))
     if path == "cpu":
         return cpu.extend(call, requests, moves)
+    plans.will_write(out)
     _late("_delta.hopper.step.extend" if path == "hopper" else "cache.gpu.rerun").extend(Extend(call, requests))
     if checking:
         validate.divergence(Call(*tokens, initial_slots=requests.slots))

@@ -151,6 +151,14 @@ def note(launch: Callable[[list[Any]], None], arguments: Sequence[Any]) -> None:
         recorder.launches.append((launch, list(arguments)))
 
 
+def will_write(*tensors: Tensor | None) -> None:
+    """Autograd cannot see a kernel's stores, and would use a tensor that it has saved as if it had not changed."""
+    written = [x for x in tensors if x is not None]
+    torch._C._increment_version(written)
+    if _recorders and (recorder := _recorders.get(threading.get_ident())) and recorder.complete:
+        recorder.written.update(recorder.origins[id(x)][0] for x in written if id(x) in recorder.origins)
+
+
 def setting(read: Callable[[], T]) -> T:
     """`read()`. The plan will hold only while that gives the same."""
     value = read()

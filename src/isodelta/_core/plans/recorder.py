@@ -57,6 +57,7 @@ class Recorder(TorchFunctionMode):
         self.given = len(self.roots)
         self.origins = {id(x): (i, x) for i, x in enumerate(self.roots)}  # holding a tensor keeps its id its own
         self.addressed: set[int] = set()
+        self.written: set[int] = set()
         self.launches: list[tuple[Callable[[list[Any]], None], list[Any]]] = []
         self.settings: dict[Callable[[], Any], Any] = {read: read() for read in _settings()}
         self.complete = True

@@ -152,6 +152,8 @@ class Writer:
     def allocate_and_launch(self) -> None:
         for i in range(self.recorder.given, len(self.forms)):
             self.lines += f"r{i} = allocate({', '.join(map(self.name, self.forms[i]))})", f"p{i} = r{i}.data_ptr()"
+        if written := [f"r{i}" for i in sorted(self.recorder.written) if i < self.recorder.given]:
+            self.lines.append(f"{self.name(torch._C._increment_version)}([{', '.join(written)}])")
         for launch, arguments in self.recorder.launches:
             self.lines.append(f"{self.name(launch)}([{', '.join(map(self._argument, arguments))}])")
 

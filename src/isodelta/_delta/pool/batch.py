@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from isodelta._core import checks, library
+from isodelta._core import checks, library, plans
 from isodelta._core.checks import FLOATS, INDICES
 from isodelta._delta import validate
 from isodelta._delta.call import Call, GateForm
@@ -182,6 +182,7 @@ def _prefill(*arguments: Any) -> None:
     call.checkpoints, call.checkpoint_rows = kept, rows
     if kept is not None and rows is not None and checks.values_wanted(call.q):
         validate.checkpoints(call, rows.tolist(), len(kept), None if restart else call.initial_slots)
+    plans.will_write(call.out, call.final, kept)
     staging.run(call, out_rows, restart)
 
 
@@ -190,6 +191,7 @@ def _recur(*arguments: Any) -> None:
     steps = recurrent.Steps(*fields)
     steps.snapshots = snapshots
     steps.snapshot_slots, steps.accepted, steps.parents, steps.first_slot, steps.round_beta = rest
+    plans.will_write(steps.out, steps.final, snapshots)
     recurrent.run(steps)
 
 
