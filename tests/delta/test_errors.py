@@ -2,6 +2,7 @@
 
 import re
 
+import numpy as np
 import pytest
 import torch
 from delta.cases import Kind, run
@@ -27,6 +28,7 @@ WRONG_TYPES = {
     "v has dtype torch.bfloat16; it must be torch.float32": lambda: {"v": ones(1, 9, 4, 32).bfloat16()},
     "beta has dtype torch.int64": lambda: {"beta": ones(1, 9, 4).long()},
     "g is a sparse or nested tensor": lambda: {"g": ones(1, 9, 4).to_sparse()},
+    "normalize_qk is a numpy.bool": lambda: {"normalize_qk": np.True_},
     "cu_seqlens is a list": lambda: {"cu_seqlens": [0, 9]},
     "cu_seqlens has dtype torch.float32; it must be torch.int32 or torch.int64": lambda: {"cu_seqlens": ones(2)},
     "initial_state has dtype torch.float64": lambda: {"initial_state": ones(1, 4, 16, 32).double()},

@@ -46,9 +46,14 @@ def writable(name: str, x: Tensor) -> None:
         raise ValueError(f"{name} has strides {list(x.stride())}; each of its elements must have memory of its own")
 
 
+def kind(value: object) -> str:
+    """Its type's name. NumPy's scalars are named much like Python's, so theirs says where it is from."""
+    return "numpy." * (type(value).__module__ == "numpy") + type(value).__name__
+
+
 def number(name: str, value: object) -> float:
     if isinstance(value, bool) or not isinstance(value, (int, float)):
-        raise TypeError(f"{name} is a {type(value).__name__}; it must be a number")
+        raise TypeError(f"{name} is a {kind(value)}; it must be a number")
     if not -math.inf < value < math.inf:
         raise ValueError(f"{name} is {value}; it must be finite")
     return float(value)
@@ -56,7 +61,7 @@ def number(name: str, value: object) -> float:
 
 def flag(name: str, value: object) -> None:
     if not isinstance(value, bool):
-        raise TypeError(f"{name} is a {type(value).__name__}; it must be True or False")
+        raise TypeError(f"{name} is a {kind(value)}; it must be True or False")
 
 
 def packing(cu_seqlens: Tensor | None, batch: int, device: torch.device) -> int:

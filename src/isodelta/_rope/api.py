@@ -51,7 +51,7 @@ def rope_3d_tables(
         sizes["frames"] = frames
     for name, size in sizes.items():
         if isinstance(size, bool) or not isinstance(size, (int, torch.SymInt)):
-            raise TypeError(f"{name} is a {type(size).__name__}; it must be an int")
+            raise TypeError(f"{name} is a {checks.kind(size)}; it must be an int")
         if size < 0:
             raise ValueError(f"{name} is {size}; it must be at least 0")
     if head_dim % 8 or not head_dim:

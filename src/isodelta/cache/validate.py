@@ -13,7 +13,7 @@ MAX_DRAFTS = 32
 
 def count(name: str, value: object, least: int, most: int | None = None) -> None:
     if isinstance(value, bool) or not isinstance(value, int):
-        raise TypeError(f"{name} is a {type(value).__name__}; it must be an int")
+        raise TypeError(f"{name} is a {checks.kind(value)}; it must be an int")
     if value < least or (most is not None and value > most):
         needed = f"at least {least}" if most is None else f"from {least} to {most}"
         raise ValueError(f"{name} is {value}; it must be {needed}")

@@ -45,7 +45,7 @@ def null_slot(**markers: int | None) -> int:
     """The slot that means "no request", besides the negative ones."""
     for name, slot in markers.items():
         if slot is not None and (isinstance(slot, bool) or not isinstance(slot, int)):
-            raise TypeError(f"{name} is a {type(slot).__name__}; it must be an int or None")
+            raise TypeError(f"{name} is a {checks.kind(slot)}; it must be an int or None")
     slots = {slot for slot in markers.values() if slot is not None and slot >= 0}
     if len(slots) > 1:
         raise ValueError(f"{' and '.join(markers)} are {sorted(slots)}; at most one slot from 0 up can be padding")

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from isodelta._core import checks
 from isodelta._delta.call import TILE, Call
 
 AUTO = -1  # as a setting; 0 cuts nothing, and any other is the length of a segment
@@ -48,7 +49,7 @@ def setting(split_time: object) -> int:
     if isinstance(split_time, bool):
         return AUTO if split_time else 0
     if not isinstance(split_time, int):
-        raise TypeError(f"split_time is a {type(split_time).__name__}; it must be True, False or a number of tokens")
+        raise TypeError(f"split_time is a {checks.kind(split_time)}; it must be True, False or a number of tokens")
     if not 0 < split_time < 2**30 or split_time % TILE:
         raise ValueError(f"split_time is {split_time}; a segment must be a positive multiple of {TILE}, below 2^30")
     return split_time
