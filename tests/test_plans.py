@@ -7,6 +7,7 @@ import threading
 import pytest
 import torch
 from compare import assert_same_bits, lazily_negated, without_memory
+from rowtools import kernels_on_cpu_tensors, needs_triton
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_flatten
 
@@ -275,25 +276,50 @@ def test_small_calls_on_the_cpu_replay_with_the_same_bits(per_channel, dtype, he
         assert_same_bits(actual, wanted)
 
 
-def public_calls(seed):
+def public_calls(seed, device="cuda"):
     """Each function with its arguments, which are new tensors every time."""
     torch.manual_seed(seed)
-    half, slots = {"device": "cuda", "dtype": torch.bfloat16}, torch.randperm(3, device="cuda").int()[:2]
+    half, slots = {"device": device, "dtype": torch.bfloat16}, torch.randperm(3, device=device).int()[:2]
     x, gate = torch.randn(2, 2, 3, 128, **half)
     weight, taps, kept = torch.randn(128, **half), torch.randn(128, 4, **half), torch.randn(3, 128, 3, **half)
     q, k, v = torch.randn(3, 2, 1, 2, 128, **half)
-    (a, b), (A_log, bias) = torch.randn(2, 2, 1, 2, **half), torch.randn(2, 2, device="cuda")
-    pool, video = torch.randn(3, 2, 128, 128, device="cuda"), torch.randn(2, 1, 1, 2, 3, 2, 64, **half)
+    (a, b), (A_log, bias) = torch.randn(2, 2, 1, 2, **half), torch.randn(2, 2, device=device)
+    pool, video = torch.randn(3, 2, 128, 128, device=device), torch.randn(2, 1, 1, 2, 3, 2, 64, **half)
     yield isodelta.add_rms_norm, (x, gate, weight)
     yield isodelta.gated_rms_norm, (x, x, weight)
     yield isodelta.causal_conv1d, (x, taps)
-    yield isodelta.rope_3d, (*video, isodelta.rope_3d_tables(1, 2, 3, 64, device="cuda"))
+    yield isodelta.rope_3d, (*video, isodelta.rope_3d_tables(1, 2, 3, 64, device=device))
     yield sglang.causal_conv1d_update, (x.mT, kept, taps, None, "silu", None, slots)
     yield vllm.causal_conv1d_update, (gate[:, 0], kept, taps, None, "silu", slots)
     yield flashinfer.gated_delta_rule_decode, (q, k, v, pool[1:], A_log, a, bias, b)
     yield sglang.fused_sigmoid_gating_delta_rule_update, (A_log, a, bias, 1, 20, q, k, v, b, pool, slots, None, True)
     narrow = q[..., :32], k[..., :32], v[..., :32], -a.abs(), b.sigmoid()
     yield sglang.chunk_gated_delta_rule, (*narrow, None, pool[..., :32, :32], slots)
+
+
+@needs_triton
+def test_public_functions_are_replayed(planned, monkeypatch):
+    """The GPU paths' host code, with launches that do nothing. One torch operation in it would cost the replay."""
+    from isodelta._delta.portable import config
+
+    def note(launcher, grid, *arguments, **options):
+        plans.note(len, [x.data_ptr() for x in arguments if isinstance(x, torch.Tensor)])
+
+    monkeypatch.setattr("isodelta._core.launch.Launcher.__call__", note)
+    monkeypatch.setattr("isodelta._delta.ops.choose_path", lambda *_: "portable")
+    monkeypatch.setattr("isodelta._delta.pool.recurrent.uses_kernel", lambda _: True)
+    monkeypatch.setattr("isodelta._delta.pool.checkpoints.uses_kernel", lambda _: True)
+    monkeypatch.setattr(config, "gpu_of", lambda _: config.Gpu(8, 2**17, 100))
+    q, g, slots = torch.randn(2, 1, 2, 32), torch.zeros(2, 1, 2), torch.arange(2)
+    cache = isodelta.StateCache(2, 2, 2, 32, 32, dtype=q.dtype, device="cpu")
+    calls = [*public_calls(0, "cpu"), (isodelta.gated_delta_rule, (q, q, q, g, g))]
+    calls += [(cache.extend, (q, q, q, g, g, slots)), (cache.commit, (slots, slots))]
+    with kernels_on_cpu_tensors():
+        for function, arguments in calls * 2:
+            function(*arguments)
+        monkeypatch.setattr("isodelta._core.checks.tensor", pytest.fail)  # a replay checks nothing
+        for function, arguments in calls:
+            function(*arguments)
 
 
 @pytest.mark.gpu
