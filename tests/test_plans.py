@@ -314,10 +314,12 @@ def test_public_functions_are_replayed(planned, monkeypatch):
     cache = isodelta.StateCache(2, 2, 2, 32, 32, dtype=q.dtype, device="cpu")
     calls = [*public_calls(0, "cpu"), (isodelta.gated_delta_rule, (q, q, q, g, g))]
     calls += [(cache.extend, (q, q, q, g, g, slots)), (cache.commit, (slots, slots))]
+    calls += [(lambda x: isodelta.gated_delta_rule(x, q, q, g, g)[0].backward(q), [q.clone().requires_grad_()])]
     with kernels_on_cpu_tensors():
         for function, arguments in calls * 2:
             function(*arguments)
         monkeypatch.setattr("isodelta._core.checks.tensor", pytest.fail)  # a replay checks nothing
+        monkeypatch.setattr(library, "is_plain", pytest.fail)
         for function, arguments in calls:
             function(*arguments)
 

@@ -193,6 +193,14 @@ backward_op = library.define_backward(
 )
 
 
+@plans.planned
+def _gradients(*inputs: Any) -> tuple[Tensor | None, ...]:
+    """`backward`, or its operator, which takes nothing that the forward kept. A replay skips this choice too."""
+    if library.needs_dispatch(*[x for x in inputs if isinstance(x, Tensor)]):
+        return backward_op(*inputs[:17])
+    return backward(*inputs)
+
+
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     ctx.save_for_backward(*inputs[:9], *output[2:])
     *ctx.options, ctx.keep_state, ctx.segment = inputs[9:]
@@ -203,10 +211,7 @@ def _differentiate(ctx: Any, d_out: Tensor | None, d_final: Tensor | None) -> tu
     tensors, needed = ctx.saved_tensors, ctx.needs_input_grad  # a default may be left out of the latter
     d_out = torch.zeros_like(tensors[2]) if d_out is None else d_out
     d_final = d_final if ctx.keep_state else None
-    inputs: tuple[Any, ...] = (*tensors[:9], *ctx.options, d_out, d_final, ctx.segment)
-    grads = (
-        backward_op(*inputs) if library.needs_dispatch(*tensors, d_out, d_final) else backward(*inputs, *tensors[9:])
-    )
+    grads = _gradients(*tensors[:9], *ctx.options, d_out, d_final, ctx.segment, *tensors[9:])
     wanted = [x if need else None for x, need in zip((*grads[:5], None, *grads[5:]), needed, strict=False)]
     return *wanted, *[None] * (len(needed) - 9)
 

@@ -44,7 +44,7 @@ def leaves(values: Iterable[Any]) -> list[Any] | None:
     found = []
     for value in values:
         kind: Any = type(value)
-        if kind in _PLAIN or (kind in _TENSORS and value.layout is torch.strided and not value.is_nested):
+        if kind in _PLAIN or (kind in _TENSORS and torch._C._has_storage(value) and not value.is_nested):
             found.append(value)
             continue
         if fields := _fields(kind):
