@@ -88,6 +88,15 @@ def test_products_overlap_and_no_loop_spills(name, blocks, monkeypatch, capsys, 
     assert [i for i, (_, array) in enumerate(parameters) if array] == [0, 3, 6, 9]
 
 
+@pytest.mark.parametrize("axis", [0, 1, 2], ids=["batch", "tokens", "heads"])
+def test_a_lone_entry_with_a_stride_that_no_tensor_map_holds(axis):
+    x, gate = torch.randn(1, 1, 1, 128).bfloat16(), torch.zeros(1, 1, 1)
+    lone = x.as_strided(x.shape, [2**39 if i == axis else stride for i, stride in enumerate(x.stride())])
+    call = forward.aligned(Call(lone, lone, lone, gate, gate, lone, 1.0, True, GateForm()))
+    assert all(max(tile_map.strides) < 2**40 for tile_map in arguments_of(call)[:4])
+    assert torch.equal(call.k, x)
+
+
 @pytest.mark.parametrize("version", ["3.5.1", "3.10.0", "4.0.0+git1234"])
 def test_an_unchecked_release_says_so_once(version, monkeypatch, recwarn):
     monkeypatch.setattr(triton, "__version__", version)

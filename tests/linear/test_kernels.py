@@ -40,6 +40,16 @@ def test_in_the_interpreter():
     run_in_interpreter(Path(__file__).with_name("test_values.py"), but=["1030", "301", "others", "strides", "expanded"])
 
 
+def test_a_lone_row_with_a_stride_that_no_tensor_map_holds():
+    from isodelta._linear import gpu
+
+    row = torch.randn(2, 128).bfloat16()[:: 2**32]
+    for x in (row, row.T):
+        tile_map, *_ = gpu.Operand.of(x).arguments(next(iter(gpu.BY_COPY_ENGINE)), 64)
+        assert 2 * max(tile_map.strides) < 2**40
+        assert_same_bits(tile_map.base, row)
+
+
 @pytest.mark.parametrize("target", SHARED_BYTES)
 def test_compiles(target):
     from isodelta._linear import gpu

@@ -13,6 +13,7 @@ from torch import Tensor
 PAIRWISE_CHUNK = 4096  # columns; on a GPU a wider row's sum is the chain of its chunks' pairwise sums
 BLOCK = 2**19  # elements at most for each CPU thread, so that their fp32 temporaries stay in cache
 VECTOR = 8  # elements in the widest load of a 16-bit type
+MAP_STRIDE = 2**39  # 16-bit elements; a tensor map's strides must be less, even on an axis of one entry
 
 
 def power_of_two(n: int) -> int:

@@ -10,7 +10,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from isodelta._core import plans
-from isodelta._core.rows import VECTOR
+from isodelta._core.rows import MAP_STRIDE, VECTOR
 from isodelta._linear import kernels
 
 
@@ -83,7 +83,7 @@ class Operand(NamedTuple):
         transposed = x.stride(1) != 1 and x.stride(0) == 1
         lying = x.T if transposed else x
         (outer, inner), (stride, step) = lying.shape, lying.stride()
-        if step != 1 or stride < inner or (stride | inner) % VECTOR or lying.data_ptr() % 16:
+        if step != 1 or not inner <= stride < MAP_STRIDE or (stride | inner) % VECTOR or lying.data_ptr() % 16:
             lying, source = x.new_zeros((outer, inner + -inner % VECTOR)), lying
             lying[:, :inner] = source.detach()
         return Operand(lying, transposed)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from isodelta._core.rows import MAP_STRIDE
 from isodelta._delta.call import Call
 from isodelta._delta.hopper import buffers, driver, releases, shapes
 from isodelta._delta.hopper.copies import Gates, PerToken
@@ -57,7 +58,7 @@ def aligned(call: Call) -> Call:
 
 def _mappable(strides: tuple[int, ...]) -> bool:
     batch, token, head, channel = strides
-    return channel == 1 and (batch | token | head) % 8 == 0
+    return channel == 1 and (batch | token | head) % 8 == 0 and max(strides) < MAP_STRIDE
 
 
 def tensors_of(call: Call) -> tuple[Tensor | None, ...]:
