@@ -50,6 +50,20 @@ def test_a_lone_row_with_a_stride_that_no_tensor_map_holds():
         assert_same_bits(tile_map.base, row)
 
 
+def test_no_size_wraps_in_32_bits(monkeypatch):
+    """Triton's launcher would cut it short without a word."""
+    from isodelta._linear import gpu
+
+    launched = []
+    monkeypatch.setattr(gpu, "_compiled", set())
+    monkeypatch.setattr(gpu.kernels, "linear", lambda _, y, *rest, **options: launched.append(y))
+    x, weight, y = (torch.empty(rows, 8, device="meta") for rows in (2**31 + 5, 8, 2**31 + 5))
+    gpu.forward(x, weight, None, y)
+    assert [(part.storage_offset() // 8, len(part)) for part in launched[-2:]] == [(0, 2**31 - 256), (2**31 - 256, 261)]
+    with pytest.raises(ValueError, match="K = 2147483653 and N = 8; on a GPU each must be at most"):
+        gpu.forward(y.T, x.T, None, weight)
+
+
 @pytest.mark.parametrize("target", SHARED_BYTES)
 def test_compiles(target):
     from isodelta._linear import gpu

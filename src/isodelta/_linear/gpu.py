@@ -13,6 +13,8 @@ from isodelta._core import plans
 from isodelta._core.rows import MAP_STRIDE, VECTOR
 from isodelta._linear import kernels
 
+LONGEST = 2**31 - 256  # the kernel rounds each axis up to whole tiles, in 32 bits
+
 
 @dataclass(frozen=True, eq=False)  # made once each, and hashed by identity at every launch
 class Tile:
@@ -101,6 +103,15 @@ _compiled: set[tuple[Any, ...]] = set()
 
 def forward(x: Tensor, weight: Tensor, bias: Tensor | None, y: Tensor) -> None:
     gpu, (height, depth), width = gpu_of(x.device), x.shape, y.shape[1]
+    if max(depth, width) > LONGEST:
+        raise ValueError(
+            f"linear has K = {depth} and N = {width}; on a GPU each must be at most {LONGEST}. For the weight's "
+            "gradient, K is x's number of rows"
+        )
+    if height > LONGEST:
+        for rows, results in zip(x.split(LONGEST), y.split(LONGEST), strict=True):
+            forward(rows, weight, bias, results)
+        return
     left, right = Operand.of(x), Operand.of(weight)
     if bias is not None:
         bias = bias.contiguous()
