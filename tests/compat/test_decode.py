@@ -166,6 +166,8 @@ def test_empty_sequences_and_rows_outside(model):
     assert not update(model, x, pool, offsets[:0], cu_seqlens=model.indices([0])).any()
     assert update(model, model.logits(1, batch=0), pool, offsets[:0]).numel() == 0
     assert update(model, model.logits(0), pool, offsets[:1]).numel() == 0
+    channels_first = model.logits(2).map(lambda part: part.movedim(1, -1).contiguous().movedim(-1, 1)[:, :0])
+    assert update(model, channels_first, pool, offsets[:1]).numel() == 0
     assert_same_bits(pool, after)
 
 

@@ -410,7 +410,7 @@ def _rows(x: Tensor) -> tuple[Tensor | int, ...]:
     """A tensor and its batch, token and head strides. The kernel needs adjacent channels."""
     strides = x.stride()
     if len(strides) == 4 and strides[3] != 1 and x.shape[3] > 1:
-        return _rows(x.contiguous())
+        return _rows(x.clone(memory_format=torch.contiguous_format))  # `contiguous` would leave an empty x as it is
     return x, *strides[:3]
 
 
