@@ -78,3 +78,17 @@ def test_compiles_with_wide_accesses(target, rule, monkeypatch):
     for kernel in kernels if target == "sm_90" else ():
         assert re.search(r"st\.global\.v[24]", kernel.asm["ptx"]), kernel.name
         assert kernel.asm["ptx"].count("ld.global.b16") <= 8, kernel.name  # only the gates come one at a time
+
+
+@pytest.mark.parametrize("live", [True, False])
+def test_a_copy_of_more_pairs_than_one_program_holds(live, device):
+    from isodelta.cache.gpu import moves
+
+    storage = torch.randint(256, (2, 5, 1, 16), dtype=torch.uint8, device=device)
+    expected = storage[:, [0, 3, 1, 1, 4]] if live else storage.clone()
+    pairs = torch.full((2, 300_000), -1, dtype=torch.int32, device=device)
+    pairs[:, :4] = torch.tensor([[5, 4, 4, -1], [0, 5, -1, 4]])
+    if live:
+        pairs[:, -3:] = torch.tensor([[1, 3, 1], [3, 1, 2]])
+    moves.copy(storage, *pairs)
+    assert torch.equal(storage, expected)

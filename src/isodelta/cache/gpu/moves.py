@@ -17,6 +17,7 @@ from isodelta.cache.gpu.requests import entry, outer_strides, strided, typed
 CURSORS = 128  # in a program of `commit`, unless one sequence has more
 SPOILT = tl.constexpr(-1)  # no format's stamp
 UNITS = 2048  # of 16 bytes, which a program of `copy` holds
+MOST_PAIRS = 2**15  # for that kernel, which takes minutes to compile for more, and then fails to
 
 
 def commit(
@@ -43,6 +44,8 @@ def reset(storage: Tensor, slots: Tensor) -> None:
 
 def copy(storage: Tensor, source: Tensor, target: Tensor) -> None:
     layers, slot_count, heads, size = storage.shape
+    if len(source) > MOST_PAIRS:
+        return _copy_through_scratch(storage, source.long(), target.long())
     pairs = rows.power_of_two(len(source))
     units = max(UNITS, pairs)
     chunks = -(-size // 16 // (units // pairs))
@@ -51,6 +54,16 @@ def copy(storage: Tensor, source: Tensor, target: Tensor) -> None:
         slot_count, heads, layers, len(source), *strided(source), *strided(target), units // pairs, chunks, size, units,
         num_warps=8,
     )  # fmt: skip
+
+
+@torch.inference_mode()  # the storage may have been allocated in this mode
+def _copy_through_scratch(storage: Tensor, source: Tensor, target: Tensor) -> None:
+    """Leaving out a pair would take a sync. So it repeats a live one or, if there is none, copies slot 0 to itself."""
+    live = (torch.minimum(source, target) >= 0) & (torch.maximum(source, target) < storage.shape[1])
+    chosen = torch.where(live, torch.arange(len(live), device=live.device), live.int().argmax())
+    source, target = (x.where(live, 0)[chosen] for x in (source, target))
+    if storage.shape[1]:
+        storage[:, target] = storage[:, source]
 
 
 @functools.cache
