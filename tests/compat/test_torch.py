@@ -86,6 +86,45 @@ def test_inductor_writes_a_view_at_its_own_offset(model, call):
     assert_all_same(pools, expected)
 
 
+def on_a_slice(decode, pools):
+    return decode(pools[1]), decode(pools[2], pools[:1])
+
+
+def on_a_copy(decode, pools):
+    pool = pools[1].clone()
+    return decode(pool[1:]), pool
+
+
+def on_bytes(decode, pools):
+    pools = pools.view(torch.uint8)
+    return (decode(pools.view(torch.float32)[1], pools.view(torch.float32)[2:]),)
+
+
+def after_a_write(decode, pools):
+    pools[0] = pools[1]
+    return decode(pools.flatten(2).view(pools.shape)[0]), pools.flatten(2)[1] * 2
+
+
+@pytest.mark.parametrize(
+    ("step", "dynamic"),
+    [(on_a_slice, False), (on_a_copy, False), (on_a_copy, True), (on_bytes, False), (after_a_write, False)],
+)
+@torch.no_grad()
+def test_inductor_writes_views_of_an_input_that_has_an_offset(model, step, dynamic):
+    x, slots = model.logits(2), model.indices([1])
+
+    def decode(pool, buffer=None):
+        arguments = (model.A_log, x.g, model.dt_bias, 1.0, 20.0, *x[:3], x.beta, pool, slots, None, True)
+        return sglang.fused_sigmoid_gating_delta_rule_update(*arguments, intermediate_states_buffer=buffer)
+
+    torch.compiler.reset()
+    expected = (memory := model.states(8, 3)).clone()
+    layers = slice(2, None, 2) if step is after_a_write else slice(2, 5)
+    with torch.compiler.config.patch(force_disable_caches=True):
+        results = torch.compile(step, fullgraph=True, dynamic=dynamic)(decode, memory[layers])
+    assert_all_same((*results, memory), (*step(decode, expected[layers]), expected))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("call", [sglang_prefill, sglang_decode, vllm_verify])
 @torch.no_grad()
