@@ -8,6 +8,7 @@ import torch
 from cache.streams import Model
 from compare import assert_same_bits
 from delta.cases import offsets_of, peak_bytes
+from torch._inductor.utils import run_and_get_code
 
 from isodelta import StateCache
 from isodelta._core import plans
@@ -63,6 +64,22 @@ def test_inductor_does_not_copy_the_storage(gpu_model):
 
     assert peak_bytes(x.device, decode) < cache.storage.nbytes / 4
     assert cache.lengths(slots, layer=1).tolist() == [2]
+
+
+def test_inductor_keeps_a_read_before_a_write_without_a_copy(model):
+    def move(cache, source, target):
+        state = cache.state(source)
+        cache.reset(source)
+        cache.load(target, state)
+
+    torch._dynamo.reset()
+    cache, slots = model.cache(3), (model.indices([1]), model.indices([2]))
+    model.call(cache, model.tokens(3)[None], slots[0])
+    move(eager := copy.deepcopy(cache), *slots)
+    with torch.compiler.config.patch(force_disable_caches=True):
+        _, (code,) = run_and_get_code(torch.compile(move, fullgraph=True), cache, *slots)
+    assert_same_bits(cache.storage, eager.storage)
+    assert "copy" not in code.partition("def call(")[2]
 
 
 def test_graph_replays_with_other_slots_offsets_and_counts(gpu_model):

@@ -154,19 +154,21 @@ def load(storage: Tensor, format: str, layer: int, slots: Tensor, state: Tensor,
 def _reader(name: str, conv: bool, form: Any) -> Callable[..., Tensor]:
     """`form(heads, geometry)` gives the result's dtype and its sizes for one slot."""
 
-    def run(storage: Tensor, format: str, layer: int, slots: Tensor) -> Tensor:
+    def run(storage: Tensor, format: str, layer: int, slots: Tensor) -> list[Tensor]:
         geometry = geometry_of(format)
         if checks.values_wanted(storage):
             checks.slots("slots", slots, storage.shape[1], written=False)
             values.read_cursors(storage[layer], geometry, slots, conv)
-        return getattr(_historian(geometry), name)(storage[layer], geometry, slots)
+        return [getattr(_historian(geometry), name)(storage[layer], geometry, slots)]
 
-    def fake(storage: Tensor, format: str, layer: int, slots: Tensor) -> Tensor:
+    def fake(storage: Tensor, format: str, layer: int, slots: Tensor) -> list[Tensor]:
         dtype, *sizes = form(storage.shape[2], geometry_of(format))
-        return storage.new_empty((slots.shape[0], *sizes), dtype=dtype)
+        return [storage.new_empty((slots.shape[0], *sizes), dtype=dtype)]
 
     run.__name__ = name
-    return _operator(f"({_READ}) -> Tensor", fake)(run)
+    # Inductor moves a call with a bare result down to its first use, and copies the storage if a write lies between.
+    read = _operator(f"({_READ}) -> Tensor[]", fake)(run)
+    return lambda *place: read(*place)[0]
 
 
 state = _reader("state", False, lambda heads, x: (torch.float32, heads * x.group, x.key_dim, x.value_dim))
