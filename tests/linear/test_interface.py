@@ -35,6 +35,14 @@ def test_at_home_in_pytorch(device):
     torch.library.opcheck(torch.ops.isodelta.linear, [x.requires_grad_() for x in tensors])
 
 
+def test_inductor_keeps_the_bits_of_the_bias_gradient():
+    x, weight, bias, dy = (torch.randn(shape) for shape in ((350, 8), (20, 8), (20,), (350, 20)))
+    torch.compiler.reset()
+    with torch.compiler.config.patch(force_disable_caches=True):
+        linears = torch.compile(isodelta.linear, fullgraph=True), isodelta.linear
+        assert_same_bits(*(torch.autograd.grad(f(x, weight, bias.requires_grad_()), bias, dy)[0] for f in linears))
+
+
 def test_autocast_rounds_the_operands_and_not_the_bias(device):
     x, weight, bias, _ = inputs(device, torch.float32)
     with torch.autocast(device.type, torch.bfloat16):

@@ -38,6 +38,18 @@ def forward(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return y
 
 
+def _sum(dy: Tensor, dtype: torch.dtype) -> Tensor:
+    return dy.sum(0, dtype=torch.float32).to(dtype)
+
+
+# Inductor would add the rows in another order.
+_sum_op = library.define(
+    "linear_bias_backward(Tensor dy, ScalarType dtype) -> Tensor",
+    _sum,
+    lambda dy, dtype: dy.new_empty(dy.shape[1], dtype=dtype),
+)
+
+
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     x, weight, bias = inputs
     ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)  # a frozen layer keeps no activations
@@ -47,10 +59,11 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 def _differentiate(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
     x, weight = ctx.saved_tensors
     want_x, want_weight, want_bias = ctx.needs_input_grad
+    sum_rows = _sum_op if plans.is_watched() and not torch.is_grad_enabled() else _sum  # the operator has no gradient
     return (
         apply(dy, weight.T, None) if want_x else None,
         apply(_matrix(dy).T, _matrix(x).T, None) if want_weight else None,
-        _matrix(dy).sum(0, dtype=torch.float32).to(ctx.bias_dtype) if want_bias else None,
+        sum_rows(_matrix(dy), ctx.bias_dtype) if want_bias else None,
     )
 
 
