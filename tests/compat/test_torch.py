@@ -125,6 +125,19 @@ def test_inductor_writes_views_of_an_input_that_has_an_offset(model, step, dynam
     assert_all_same((*results, memory), (*step(decode, expected[layers]), expected))
 
 
+@torch.no_grad()
+def test_a_compiled_layer_writes_its_own_interleaved_pools(model):
+    def layer(first, second):
+        return *sglang_decode(model, x, first, *indices), *sglang_decode(model, x, second, *indices)
+
+    torch.compiler.reset()
+    x, _, *indices = arguments(model, 2, [1, 2], [0, 1, 2])
+    compiled, expected = torch.compile(layer, fullgraph=True), (pages := model.states(2, 3, 2)).clone()
+    for i in range(2):  # with Inductor's caches on, since the second graph must not be taken from them
+        assert_all_same(compiled(*pages[i].unbind(1)), layer(*expected[i].unbind(1)))
+    assert_all_same(pages, expected)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("call", [sglang_prefill, sglang_decode, vllm_verify])
 @torch.no_grad()

@@ -23,10 +23,45 @@ _DTYPES = (*FLOATS, *INDICES, torch.uint8, torch.float8_e4m3fn, torch.float8_e5m
 
 def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Callable[..., Any]:
     """Register an operator for the CPU and GPUs. `fake` must not look at the arguments that it writes."""
-    operator = _register(schema, run, fake)
-    if _WRITTEN.search(schema):
-        _write_through_bases(operator, schema, run, fake)
+    if not _WRITTEN.search(schema):
+        return _register(schema, run, fake)
+
+    def traced(*inputs: Any) -> Any:
+        for argument, x in zip(operator._schema.arguments, inputs, strict=True):
+            if argument.is_write and x is not None:
+                _pin_offsets(x)
+        return fake(*inputs)
+
+    operator = _register(schema, run, traced)
+    _write_through_bases(operator, schema, run, fake)
     return operator
+
+
+def _pin_offsets(written: Tensor) -> None:
+    """Torch merges a graph's inputs that interleave with a written one, and rebuilds them at the offsets that it first
+    saw. Neither its guards nor its cache's key hold those, so every later layer would write the first one's memory.
+    """
+    from torch._C._dynamo.guards import compute_overlapping_tensors
+    from torch._dynamo import guards, source, symbolic_convert
+
+    translator = getattr(symbolic_convert.tls, "current_tx", None)
+    if translator is None:
+        return
+
+    def pin(module: torch.fx.GraphModule) -> None:
+        inputs = [x for x in translator.output.graphargs if x.is_tensor and _share_memory(x.fake_tensor, written)]
+        offsets = []
+        for i in sorted(compute_overlapping_tensors([x.example for x in inputs], symbolic=False)):
+            if isinstance(offset := inputs[i].fake_tensor.storage_offset(), int):
+                place = source.TensorPropertySource(inputs[i].source, source.TensorProperty.STORAGE_OFFSET)
+                guards.install_guard(place.make_guard(guards.GuardBuilder.EQUALS_MATCH))
+                offsets.append(offset)
+        if offsets:
+            with module.graph.inserting_before(module.graph.output_node()):
+                module.graph.call_function(max, (0, *offsets))  # unused, but part of the key
+            module.recompile()
+
+    translator.output.add_graph_finalizer(pin)
 
 
 def _register(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
