@@ -60,6 +60,14 @@ def test_no_bit_depends_on_strides(device, which):
         assert_same_bits(isodelta.linear(*tensors[:which], view, *tensors[which + 1 :]), expected)
 
 
+def test_the_bias_gradient_does_not_depend_on_strides(device):
+    x, weight, bias, dy = inputs(device, torch.float32, 150, 8, 24)
+    y = isodelta.linear(x, weight, bias.requires_grad_())
+    expected, *others = (torch.autograd.grad(y, bias, seed, retain_graph=True)[0] for seed in (dy, *views(dy)))
+    for other in others:
+        assert_same_bits(other, expected)
+
+
 def test_leading_axes_and_expanded_rows(device):
     x, weight, _, _ = inputs(device, HALF, 24)
     y = isodelta.linear(x, weight)

@@ -39,6 +39,8 @@ def forward(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def _sum(dy: Tensor, dtype: torch.dtype) -> Tensor:
+    if dy.storage_offset() or not dy.is_contiguous():  # torch's order of adding follows the layout
+        dy = dy.clone(memory_format=torch.contiguous_format)
     return dy.sum(0, dtype=torch.float32).to(dtype)
 
 
