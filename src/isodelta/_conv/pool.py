@@ -7,7 +7,7 @@ from torch import Tensor
 
 from isodelta._conv import api, cpu, ops
 from isodelta._conv.call import Call, Pool
-from isodelta._core import checks, library, plans, rows
+from isodelta._core import checks, inplace, library, plans, rows
 from isodelta._core.checks import FLOATS, INDICES
 
 _TREE = ("retrieve_next_token", "retrieve_next_sibling", "retrieve_parent_token")
@@ -102,7 +102,7 @@ def _run(call: Call, pool: Pool, out: Tensor | None = None) -> Tensor:
     return y
 
 
-_operator = library.define(
+_operator = inplace.define(
     "causal_conv1d_on_pool(Tensor x, Tensor weight, Tensor? bias, bool silu, Tensor? cu_seqlens, Tensor(a!) states,"
     " Tensor? slots, int null_slot, Tensor? has_state, Tensor? accepted, Tensor(b!)? windows, Tensor? window_slots,"
     " Tensor? children, Tensor? siblings, Tensor(c!)? parents) -> Tensor",

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from isodelta._conv.call import Call as ConvCall
-from isodelta._core import checks, library, plans, rows
+from isodelta._core import checks, inplace, library, plans, rows
 from isodelta._delta import history, validate
 from isodelta._delta import ops as delta_ops
 from isodelta._delta.call import Call, GateForm
@@ -61,7 +61,7 @@ def _operator(schema: str, fake: Callable[..., Any] = lambda *_: None) -> Callab
     """Registers a function, and gives one that goes through the dispatcher only when it must. None has a gradient."""
 
     def register(run: Callable[..., Any]) -> Callable[..., Any]:
-        operator = library.define(f"cache_{run.__name__}{schema}", run, fake)
+        operator = (inplace if "!" in schema else library).define(f"cache_{run.__name__}{schema}", run, fake)
 
         def call(*arguments: Any) -> Any:
             with torch.no_grad():

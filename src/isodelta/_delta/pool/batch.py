@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from isodelta._core import checks, library, plans
+from isodelta._core import checks, inplace, library, plans
 from isodelta._core.checks import FLOATS, INDICES
 from isodelta._delta import validate
 from isodelta._delta.call import Call, GateForm
@@ -195,13 +195,13 @@ def _recur(*arguments: Any) -> None:
     recurrent.run(steps)
 
 
-_prefill_op = library.define(
+_prefill_op = inplace.define(
     f"gated_delta_rule_pooled({_SHARED}, Tensor(c!)? checkpoints, Tensor? checkpoint_rows, Tensor? out_rows,"
     " bool restart) -> ()",
     _prefill,
     lambda *arguments: None,
 )
-_recur_op = library.define(
+_recur_op = inplace.define(
     f"gated_delta_rule_recurrent({_SHARED}, Tensor(c!)? snapshots, Tensor? snapshot_slots, Tensor? accepted,"
     " Tensor? parents, int first_slot, bool round_beta) -> ()",
     _recur,
