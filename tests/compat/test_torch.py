@@ -126,6 +126,19 @@ def test_inductor_writes_views_of_an_input_that_has_an_offset(model, step, dynam
 
 
 @torch.no_grad()
+def test_two_views_that_each_need_a_copy_are_refused(model):
+    def step(memory):
+        pools = memory.transpose(0, 1) * 2  # computed in the graph, and not contiguous
+        arguments = (model.A_log, x.g, model.dt_bias, 1.0, 20.0, *x[:3], x.beta, pools[0], slots, None, True)
+        return sglang.fused_sigmoid_gating_delta_rule_update(*arguments, intermediate_states_buffer=pools[1:])
+
+    torch.compiler.reset()
+    x, slots = model.logits(2), model.indices([1])
+    with pytest.raises(RuntimeError, match="writes two views"):
+        torch.compile(step, fullgraph=True, backend="aot_eager")(model.states(3, 3))
+
+
+@torch.no_grad()
 def test_a_compiled_layer_writes_its_own_interleaved_pools(model):
     def layer(first, second):
         return *sglang_decode(model, x, first, *indices), *sglang_decode(model, x, second, *indices)
