@@ -87,6 +87,14 @@ def test_a_norm_whose_family_takes_no_residual():
     isodelta.warmup(isodelta.nn.RMSNorm(8, family="serving_no_residual"), training=True)
 
 
+def test_the_backward_is_reached_from_inference_mode():
+    layer = isodelta.nn.GatedDeltaNet(16, 1, 2, 16, 16)
+    with torch.inference_mode():
+        example = partial(isodelta.rms_norm, torch.ones(3, 8), torch.ones(8))
+        isodelta.warmup(layer, layer.new_cache(1), example, training=True, index_dtypes=[torch.int32])
+    assert all(parameter.grad is None for parameter in layer.parameters())
+
+
 def test_keywords_in_any_order_give_the_tokens_a_gradient(monkeypatch):
     shapes, x = [], torch.zeros(3, 8)
     monkeypatch.setattr(torch.autograd, "grad", lambda _, inputs, *__, **___: shapes.extend(y.shape for y in inputs))

@@ -103,5 +103,6 @@ def _run(call: Example, training: bool) -> None:
 
 
 def _leaf(x: Tensor) -> Tensor:
-    """Cut from the caller's graph and hooks."""
-    return x.detach().requires_grad_(x.requires_grad)
+    """Cut from the caller's graph and hooks, and from inference mode, as `detach` would not be."""
+    alias = x.new_empty(0).set_(x.untyped_storage(), x.storage_offset(), x.shape, x.stride())
+    return alias.requires_grad_(x.requires_grad)
