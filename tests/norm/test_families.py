@@ -199,3 +199,9 @@ def test_an_unknown_norm_changes_nothing(extra, message):
     with pytest.raises(ValueError, match=message):
         isodelta.declare_families(model)
     assert isodelta.audit_families(model) == before
+
+
+def test_an_offloaded_model_is_refused():
+    model = pytest.importorskip("accelerate").cpu_offload(build("qwen3"), torch.device("cpu"))
+    with pytest.raises(ValueError, match="offloaded by accelerate"):
+        isodelta.declare_families(model)

@@ -77,6 +77,8 @@ def _replacement(name: str, old: Any, family: Family | None) -> Module:
     new: Module
     if isinstance(old, GatedRMSNorm):
         return old
+    if hasattr(old, "_hf_hook") and any(x.is_meta for x in old.parameters()):
+        raise ValueError(f"{name} is offloaded by accelerate, whose hook would be lost; declare families first")
     if kind in _GATED:
         new = GatedRMSNorm(0, old.variance_epsilon, activation=old.activation)
     elif kind in _PLAIN:
