@@ -95,6 +95,16 @@ def test_packed_sequences_have_the_bits_of_solo_ones(make, device):
     assert not y[:, 108:].any() and not dx[:, 108:].any()
 
 
+def test_nan_in_the_padding_reaches_no_gradient(make, device):
+    layer, cu_seqlens = make(), torch.tensor([2, 37, 70], device=device)
+    x, dy = hidden(layer, 1, 75), hidden(layer, 1, 75)
+    expected = with_gradients(layer, x, dy, cu_seqlens=cu_seqlens)
+    x[:, :2] = x[:, 70:] = torch.nan
+    found = with_gradients(layer, x, dy, cu_seqlens=cu_seqlens)
+    assert_all_same(found, expected)
+    assert all(result.isfinite().all() for result in found)
+
+
 def test_any_cuts_and_drafts_have_the_bits_of_training(make, device):
     layer = make()
     x = hidden(layer, 2, 140)

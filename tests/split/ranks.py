@@ -162,5 +162,11 @@ def in_a_model(group, by, tokens):
     return [torch.autograd.grad(form(v).sum(), v)[0] for form in forms]
 
 
+def padded_layer(group, sharding, layer, x):
+    context = distributed.Context(group=group, **sharding)
+    y = layer(context.shard(x), context=context)
+    return context.shard(torch.arange(context.tokens), 0), torch.autograd.grad(y.square().sum(), [*layer.parameters()])
+
+
 def example(group, by):
     return list(train_sharded.train(group, train_sharded.parse(f"--by {by} {SMALL}".split())))

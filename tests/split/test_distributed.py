@@ -141,6 +141,16 @@ def test_pieces_of_several_segments_and_v_first(ranks, by, split_time):
     assert_close(*both(ranks, 3, sharding, RULES[0], CPU, inputs, state_v_first=True, split_time=split_time))
 
 
+@pytest.mark.parametrize("case", ["straddling", "zigzag"])
+def test_nan_in_a_layers_padding_reaches_no_gradient(ranks, case):
+    size, sharding = SHARDINGS[case]
+    layer, x = isodelta.nn.GatedDeltaNet(16, 1, 2, 8, 8), torch.randn(1, sharding["tokens"], 16)
+    offsets = torch.tensor(sharding["cu_seqlens"])
+    expected = torch.autograd.grad(layer(x, cu_seqlens=offsets).square().sum(), [*layer.parameters()])
+    x[:, : offsets[0]] = x[:, offsets[-1] :] = torch.nan
+    assert_close(assemble(ranks.run(size, work.padded_layer, sharding, layer, x), ()), expected, 1e-4)
+
+
 def test_nan_stays_in_its_sequence(ranks):
     sharding = {"cu_seqlens": [0, 60, 160]}
     inputs = problem(RULES[0], sharding, fused=False)

@@ -117,6 +117,10 @@ class Context:
     def own_offsets(self, like: Tensor) -> Tensor:
         return self.indices(bounds(self.pieces[self.rank]), like, torch.int32)
 
+    @torch._disable_dynamo
+    def offsets_if_padded(self, like: Tensor) -> Tensor | None:
+        return None if (self.offsets[0], self.offsets[-1]) == (0, self.tokens) else self.own_offsets(like)
+
     def whole_states(self, states: Tensor) -> Tensor:
         """From a state for each of this rank's pieces, one for each sequence: zero unless it ends here."""
         last = [p for p in self.pieces[self.rank] if p.position + p.length == self._length(p.sequence)]

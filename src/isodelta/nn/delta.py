@@ -66,6 +66,8 @@ class _DeltaLayer(Module):
             if cache is not None or cu_seqlens is not None:
                 raise ValueError("context holds the batch's offsets; it cannot go with cu_seqlens or a cache")
             options = {"context": context}
+        if cache is None and torch.is_grad_enabled():
+            x = _without_padding(x, cu_seqlens, context)
         layout = self.layout
         mixed = mix(self.form, layout.project(self, x), layout.parameters(self), cu_seqlens, cache, slots, **options)
         return layout.output(self)(mixed)
@@ -96,6 +98,17 @@ class _DeltaLayer(Module):
 
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={value}" for name, value in self.form._asdict().items() if name != "rule")
+
+
+def _without_padding(x: Tensor, cu_seqlens: Tensor | None, context: Context | None) -> Tensor:
+    """Rows outside every sequence become zero. A projection's gradient sums over all rows, and 0 * NaN is NaN."""
+    if isinstance(context, Context):
+        cu_seqlens = context.offsets_if_padded(x)
+    if cu_seqlens is None:
+        return x
+    checks.packing(cu_seqlens, len(x), x.device)
+    row = torch.arange(x.shape[1], device=x.device)[:, None]
+    return torch.where((row >= cu_seqlens[0]) & (row < cu_seqlens[-1]), x, 0)
 
 
 class GatedDeltaNet(_DeltaLayer):
