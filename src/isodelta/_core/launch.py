@@ -124,3 +124,8 @@ def _is_integer(parameter: Any) -> bool:
 def from_hopper_on(device: torch.device) -> bool:
     """Such a GPU has programmatic dependent launch and the bulk copy engine."""
     return device.type == "cuda" and not _AMD and torch.cuda.get_device_capability(device) >= (9, 0)
+
+
+def overlap(device: torch.device) -> dict[str, bool]:
+    """The option that launches a kernel before the previous one has ended. See `tiles.follow`."""
+    return {"launch_pdl": True} if from_hopper_on(device) else {}

@@ -116,6 +116,15 @@ def sigmoid(x: tl.tensor) -> tl.tensor:
     return root * root
 
 
+@triton.jit
+def follow(waits: tl.tensor = True) -> None:
+    """A kernel with `launch.overlap` starts here: it waits for the one before, and lets the next be loaded."""
+    if tl.target_info.cuda_capability_geq(9):
+        if waits:
+            tl.extra.cuda.gdc_wait()
+        tl.extra.cuda.gdc_launch_dependents()
+
+
 # These start data on its way to the L2 cache, without holding registers. They need an NVIDIA GPU from Hopper on.
 
 

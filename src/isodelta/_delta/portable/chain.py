@@ -12,6 +12,7 @@ With a decay for each key channel, `kda.prepare` has folded the scales and `upda
 import triton
 import triton.language as tl
 
+from isodelta._core.tiles import follow
 from isodelta._delta.portable import plan, states, tiles
 from isodelta._delta.portable.tiles import TILE, product
 
@@ -201,7 +202,7 @@ def chain(
     With `writers`, q and k are the other two sets of rows. All three are contiguous, from the window's start.
     The strides inside states are left to Triton's specialisation, which finds the one that is 1.
     """
-    tiles.follow()
+    follow()
     n, head, value = states.share(tl.program_id(0), v_heads, V, BLOCK_V)
     row, start, size, source, target, task = plan.load_sequence(sequences, n)
     first = row * length + start

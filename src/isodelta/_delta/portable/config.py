@@ -9,7 +9,6 @@ from dataclasses import dataclass
 import torch
 import triton
 
-from isodelta._core import launch
 from isodelta._delta.call import TILE
 
 
@@ -32,11 +31,6 @@ def gpu_of(device: torch.device) -> Gpu:
     properties = torch.cuda.get_device_properties(device)
     shared_bytes = triton.runtime.driver.active.utils.get_device_properties(device.index)["max_shared_mem"]
     return Gpu(None if torch.version.hip else properties.major, shared_bytes, properties.multi_processor_count)
-
-
-def overlap(device: torch.device) -> dict[str, bool]:
-    """The option that launches a kernel before the previous one has ended. See `tiles.follow`."""
-    return {"launch_pdl": True} if launch.from_hopper_on(device) else {}
 
 
 def prepare(gpu: Gpu, dtype: torch.dtype) -> dict[str, int]:

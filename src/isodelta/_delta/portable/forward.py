@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from isodelta._core.launch import Launcher
+from isodelta._core.launch import Launcher, overlap
 from isodelta._delta.call import TILE, Call
 from isodelta._delta.portable import chain, config, plan, prepare, tiles
 from isodelta._delta.portable.kda import prepare as kda_prepare
@@ -45,7 +45,7 @@ def allocated(call: Call, short: bool = False) -> Callable[[], None]:
     sequence_table, tile_table = _tables(call)
 
     decays = make_decays(call, tile_table) if call.per_channel else None
-    gpu, overlap, inputs = config.gpu_of(q.device), config.overlap(q.device), gate_inputs(call)
+    gpu, inputs = config.gpu_of(q.device), gate_inputs(call)
     blocks = config.chain(gpu, q.dtype, key_dim, value_dim, call.per_channel, call.sequences * v_heads)
     used = sum(x.nbytes for x in (sequence_table, tile_table, decays) if x is not None)
     turns = 1 + _can_overlap(call, gpu, blocks)
@@ -78,8 +78,8 @@ def allocated(call: Call, short: bool = False) -> Callable[[], None]:
                 num_warps=blocks.warps,
                 num_stages=1,
                 **config.registers(gpu, q.dtype, key_dim),
-                **overlap,
-                claim=gpu.shared_bytes if overlap else 0,  # a block of `prepare` on its SM would slow it
+                **overlap(q.device),
+                claim=gpu.shared_bytes if overlap(q.device) else 0,  # a block of `prepare` beside it would slow it
             )
         if out is not call.out:
             call.out.copy_(out)
@@ -132,7 +132,7 @@ def run_prepare(
     )
     gpu = config.gpu_of(q.device)
     if decayed is None:
-        options = config.prepare(gpu, q.dtype) | config.overlap(q.device)
+        options = config.prepare(gpu, q.dtype) | overlap(q.device)
         _prepare(grid, *arguments, int(beside), form.linear, key_dim, **options)
     elif tuned is None:
         _prepare_by_channel(grid, *decayed, *arguments, key_dim, config.level_stages(gpu, q.dtype), num_stages=1)
@@ -158,7 +158,7 @@ def _fill_tables(call: Call, sequence_table: Tensor, tile_table: Tensor) -> None
         ((tile_count + 1) // plan.BLOCK.value + 1, 1, 1),
         *(sequence_table, tile_table, *indices, call.spans, *map(first_stride, indices)),
         *(_rows(call.initial), _rows(call.final), count, length, tile_count),
-        **config.overlap(call.q.device),
+        **overlap(call.q.device),
     )
 
 
@@ -167,7 +167,7 @@ def _can_overlap(call: Call, gpu: config.Gpu, blocks: config.Blocks) -> bool:
     _, length, v_heads, value_dim = call.v.shape
     busy, work = v_heads * math.ceil(value_dim / blocks.width) / gpu.processors, length // TILE * v_heads
     pays = busy <= 0.75 and work >= (512 if busy <= 0.25 else 3072)
-    return pays and call.sequences == 1 and not call.per_channel and bool(config.overlap(call.q.device))
+    return pays and call.sequences == 1 and not call.per_channel and bool(overlap(call.q.device))
 
 
 def _cut_windows(call: Call, used: int, turns: int) -> tuple[int, int]:

@@ -8,7 +8,8 @@ its row of the batch, start, length, state to read, state to write or -1, and wh
 import triton
 import triton.language as tl
 
-from isodelta._delta.portable.tiles import TILE, follow
+from isodelta._core.tiles import follow
+from isodelta._delta.portable.tiles import TILE
 
 SEQUENCE_FIELDS, TILE_FIELDS = tl.constexpr(6), tl.constexpr(3)
 COMPUTE, FILL_ZERO, FILL_NAN = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)

@@ -13,6 +13,7 @@ rule takes q and k as they come, their lengths go back in as fp32 scales, so the
 import triton
 import triton.language as tl
 
+from isodelta._core.tiles import follow
 from isodelta._delta import call, gates, rounding
 from isodelta._delta.portable import tiles
 from isodelta._delta.portable.plan import load_tile
@@ -140,7 +141,7 @@ def prepare(
     `beside` runs it beside the previous window's chain. Only one more block waits for that, so that both end in order.
     """
     works = tl.program_id(0) < tl.num_programs(0) - beside
-    tiles.follow((beside == 0) | ~works)
+    follow((beside == 0) | ~works)
     if not works:
         return
     head = tl.program_id(0) % v_heads

@@ -18,15 +18,6 @@ READ_SCALES, OTHER_SCALES, DECAY = tl.constexpr(0), tl.constexpr(2), tl.constexp
 
 
 @triton.jit
-def follow(waits: tl.tensor = True) -> None:
-    """A kernel with `config.overlap` starts here: it waits for the one before, and lets the next be loaded."""
-    if tl.target_info.cuda_capability_geq(9):
-        if waits:
-            tl.extra.cuda.gdc_wait()
-        tl.extra.cuda.gdc_launch_dependents()
-
-
-@triton.jit
 def product(a: tl.tensor, b: tl.tensor, into: tl.tensor | None) -> tl.tensor:
     """into + a b, in fp32. `a` is first rounded to the dtype of `b`."""
     PRECISION: tl.constexpr = "ieee" if tl.target_info.is_hip() else "tf32x3"
