@@ -34,7 +34,7 @@ def test_compiles(target):
         pool = Pool(case.state, index, 0, index > 0, index, case.state[None], index, *[index[None]] * 3)
         convolve(case.x, case.weight, None, None, None, pool)
 
-    assert compiled_names(target, calls) == {"forward", "forward_on_pool", "backward", "fold_shares", "add_shares"}
+    assert compiled_names(target, calls) == {"forward", "forward_on_pool", "backward", "add_shares"}
 
 
 @pytest.mark.gpu

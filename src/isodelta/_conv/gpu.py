@@ -116,5 +116,4 @@ def backward(
         parts, pitch // 16, plan, dense, num_warps=plan.warps, **limit,
     )  # fmt: skip
     if len(parts) != 1:
-        narrow = plan.channels <= 400
-        shares.add(parts, dfilter, 8 if narrow else 32 if plan.channels <= 16384 else 512, many=narrow)
+        shares.add(parts, dfilter, 8 if plan.channels <= 400 else 32 if plan.channels <= 16384 else 512)
