@@ -28,4 +28,4 @@ def test_a_trace_without_a_whole_call_is_refused():
 def test_the_profiler_shows_each_call(monkeypatch):
     x = torch.ones(8, device="cuda")
     monkeypatch.setattr(timing, "covered", len)
-    assert timing.busy_us(lambda: x.neg().abs()) == 2
+    assert timing.busy_us(lambda: x.neg_().abs_()) == 2  # in place, as kernels poison new memory

@@ -165,6 +165,7 @@ def _figures(w: workloads.Prefill, library: str, cell: Cell) -> dict[str, Any]:
     error = _relative_error(call(), w)
     if not math.isfinite(error):
         return {"failure": "its output is not finite"}
+    host_us = round(timing.host_us(call), 1) if w.q.is_cuda else None  # first: calls just after a profile are slower
     if cell.mode != "graph" and w.q.is_cuda:
         us = timing.wall_us(call, 10)
     else:
@@ -173,7 +174,7 @@ def _figures(w: workloads.Prefill, library: str, cell: Cell) -> dict[str, Any]:
         "library_version": str(getattr(sys.modules[LIBRARIES[library].package], "__version__", "unknown")),
         "us": round(us, 2),
         "peak_bytes": _peak_bytes(call) if profiled else None,
-        "host_us": round(timing.host_us(call, calls=9), 1) if w.q.is_cuda else None,
+        "host_us": host_us,
         "relative_error": round(error, 9),
     }
 
