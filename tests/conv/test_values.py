@@ -55,6 +55,13 @@ def test_narrow_rows_have_the_bits_of_wider_ones(channels, device):
         assert_all_same(results[:4], list(expected))
 
 
+@pytest.mark.parametrize("channels", [1, 65])
+def test_every_part_of_a_tile_reaches_the_filters_gradient(channels, device):
+    case = Case.make(device, torch.float32, 600 if INTERPRETED else 60_000, channels)
+    case = replace(case, x=case.x.abs(), dy=case.dy.abs())  # or a lone channel's sums may cancel
+    assert_accurate(case.run(None), case.run(None, exact=True))
+
+
 def test_a_dense_batch_without_bias_or_state(device):
     case = Case.make(device, torch.float32, 256, batch=1 if INTERPRETED else 2)
     results, exact = (

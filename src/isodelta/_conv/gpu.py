@@ -32,6 +32,7 @@ class Plan:
     tile: int
     group: int
     fold: int
+    merged: bool  # a program holds several parts of a channel, and adds up their shares of the filter's gradient
     skewed: bool  # rows start inside lines of the cache
 
 
@@ -59,7 +60,8 @@ def plan_for(channels: int, width: int, silu: bool, unit: int, dtype: torch.dtyp
         span, warps = _tiling(channels, each, {1: 2, 2: 1}.get(unit, 4), *threes)
         tile = 64 if channels > 2**19 else 16 if width <= 4 else 32  # L2 cannot keep the widest for the next tile
     sizes = rows.power_of_two(span), span, -(-fold * channels // span), warps, tile, group, fold
-    return Plan(channels, width, rows.power_of_two(width), silu, unit, *sizes, skewed)
+    merged = fold > 1 and channels < span
+    return Plan(channels, width, rows.power_of_two(width), silu, unit, *sizes, merged, skewed)
 
 
 def _prepare(call: Call, *others: Tensor, backward: bool = False) -> tuple[Plan, int, list[Any], tuple[Any, ...]]:
@@ -105,7 +107,7 @@ def backward(
 ) -> None:  # fmt: skip
     plan, tiles, inputs, packing = _prepare(call, dy, backward=True)
     pitch = -(-dfilter.numel() // 16) * 16  # for the sum's wide loads
-    parts = dfilter.new_empty((tiles * plan.fold, pitch), dtype=torch.float32)
+    parts = dfilter.new_empty((tiles * (plan.blocks if plan.merged else plan.fold), pitch), dtype=torch.float32)
     if dinitial is not None and call.cu_seqlens is not None:
         dinitial.fill_(torch.nan)  # stays where the offsets are at fault
     dfinal = None if dfinal is None else dfinal.contiguous()
@@ -115,5 +117,5 @@ def backward(
         (tiles * plan.blocks, 1, 1), *inputs, *packing, *_strided(initial, 3), dfinal, dx, dinitial, dfilter,
         parts, pitch // 16, plan, dense, num_warps=plan.warps, **limit,
     )  # fmt: skip
-    if len(parts) != 1:
+    if (tiles, plan.fold) != (1, 1):
         shares.add(parts, dfilter, 8 if plan.channels <= 400 else 32 if plan.channels <= 16384 else 512)

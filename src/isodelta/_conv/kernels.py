@@ -213,6 +213,21 @@ def _accumulate(shares: tl.tuple, gradient: tl.tensor, window: tl.tuple) -> tl.t
 
 
 @triton.jit
+def _merge_parts(shares: tl.tuple, inside: tl.tensor, PLAN: tl.constexpr) -> tl.tuple:
+    """The program's first C columns come to hold their channels' sums over all of its parts."""
+    column = tl.arange(0, PLAN.block)
+    merged: tl.tuple = ()
+    for i in tl.static_range(len(shares)):
+        share = tl.where(inside, shares[i], 0.0)
+        for doublings in tl.static_range(8):
+            if PLAN.channels << doublings < PLAN.span:
+                later = column + (PLAN.channels << doublings)
+                share += tl.where(later < PLAN.block, tl.gather(share, later % PLAN.block, 0), 0.0)
+        merged += (share,)
+    return merged
+
+
+@triton.jit
 def _store_filter(
     target: tl.tensor, shares: tl.tuple, bias: tl.tensor | None, channel: tl.tensor, inside: tl.tensor,
     PLAN: tl.constexpr,
@@ -235,8 +250,9 @@ def backward(
     pitch: tl.int64, PLAN: tl.constexpr, DENSE: tl.constexpr,
 ) -> None:  # fmt: skip
     """Token t's gradient before the activation completes dx of token t - (W - 1), so the walk overruns its tile by
-    that much. Positions before the sequence are the initial state's. Each part of a tile leaves its share of
-    `dfilter` in `parts`, 16 `pitch` values from the next. A lone share goes straight to `dfilter`.
+    that much. Positions before the sequence are the initial state's. Each part of a tile, or each program
+    that merges parts, leaves its share of `dfilter` in `parts`, 16 `pitch` values from the next. A lone share goes
+    straight to `dfilter`.
     """
     LAG: tl.constexpr = PLAN.width - 1
     GROUP: tl.constexpr = PLAN.group
@@ -306,5 +322,9 @@ def backward(
 
     if PLAN.fold == 1 and tl.num_programs(0) == PLAN.blocks:
         _store_filter(dfilter, shares, bias, channel, inside, PLAN)
+    elif PLAN.merged:
+        row = parts + tl.program_id(0).to(tl.int64) * pitch * 16
+        first_part = tl.arange(0, PLAN.block) < PLAN.channels
+        _store_filter(row, _merge_parts(shares, inside, PLAN), bias, channel, first_part, PLAN)
     else:
         _store_filter(parts + (tile * PLAN.fold + part) * pitch * 16, shares, bias, channel, inside, PLAN)
