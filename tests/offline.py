@@ -69,3 +69,30 @@ def stray_descriptors(sass):
         if written := re.match(r"(\S+) (UR\d+), (\w+)", text):
             (zero.add if written[1] == "UMOV" and written[3] in zero else zero.discard)(written[2])
     return stray
+
+
+def unfinished_reads(sass):
+    """The opcode of a load from shared memory and the address of a barrier's arrival, wherever a warp may arrive while
+    that load is on its way. The copy engine can overtake it, and overwrite what it was to read.
+
+    An instruction's second word names a scoreboard for its result, and those that it waits for. Loads return in order.
+    """
+    pattern = r"/\*(\w{4,5})\*/\s+(@\S+ )?(\w+)(.*?);\s+/\* \w+ \*/\s+/\* (\w+) \*/"
+    code = {int(at, 16): (*rest, int(word, 16) >> 46) for at, *rest, word in re.findall(pattern, sass)}
+    paths = [(at + 16, op, control & 7) for at, (_, op, _, control) in code.items() if op in ("LDS", "LDSM")]
+    found, seen = set(), set()
+    while paths:
+        at, load, board = path = paths.pop()
+        guard, op, rest, control = code[at]
+        if path in seen or (control >> 6 & 63) >> board & 1 or (op in ("LDS", "LDSM", "FENCE") and not guard):
+            continue
+        seen.add(path)
+        if board == 7 and op == "SHFL":  # without a scoreboard, a load relies on a later result's
+            board = control & 7
+        if op == "SYNCS" and rest.startswith(".ARRIVE"):
+            found.add((load, at))
+        if op == "BRA":
+            paths.append((int(re.search(r"0x\w+", rest)[0], 16), load, board))
+        if guard or not (op == "EXIT" or (op == "BRA" and "," not in rest)):
+            paths.append((at + 16, load, board))
+    return sorted(found)

@@ -13,6 +13,7 @@ from delta.test_backward import assert_accurate, gradients, upstream
 
 triton = pytest.importorskip("triton")
 
+import offline  # noqa: E402
 from hopper.test_compiled import CALLS, call_with, tile_loops  # noqa: E402
 
 from isodelta._core import plans  # noqa: E402
@@ -47,6 +48,8 @@ def test_products_overlap_and_loops_hardly_spill(call, blocks, monkeypatch, caps
     loops = tile_loops(sass)
     if not blocks:  # a wait's jump back from the kernel's end can look like a shorter loop
         loops = [max(loops, key=lambda loop: loop["HGMMA"])]
+        # The one such load is of Q or K, while only the states are released.
+        assert [load for load, _ in offline.unfinished_reads(sass)] in ([], ["LDSM"])
     assert sorted(loop["HGMMA"] for loop in loops) == ([8, 16, 24, 28] if blocks else [104])
     assert all(loop["LDL"] + loop["STL"] < loop.total() / 50 and loop["R2UR"] < 16 for loop in loops)
 

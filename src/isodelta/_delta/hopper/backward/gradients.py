@@ -115,7 +115,7 @@ def _run_arithmetic(work: Work, own: gl.tensor, scale: gl.tensor, dtype: gl.cons
         chunk.project(d_q, queries, 0, last, places.QUERIES, NORMALIZE)
         places.arrive(places.D_Q_MADE)
         keys = chunk.load_tile(1, last, dtype)
-        places.arrive(places.K_FREE)
+        places.release(places.K_FREE)
         chunk.project(d_k, keys, 1, last, places.D_V, NORMALIZE)
         places.arrive(places.D_K_MADE)
 
@@ -242,7 +242,7 @@ def _finish_gates(turn: gl.tensor, item: Chunk, work: Work, gates: Gates, result
         places.arrive(STATES_FREE)
         places.wait(places.SUMS_MADE, step)
         net, later, own = _collect(token)
-        places.arrive(BLOCKS_FREE)
+        places.release(BLOCKS_FREE)
 
         total = g
         for level in gl.static_range(5):

@@ -60,6 +60,13 @@ def arrive(name: gl.constexpr) -> None:
 
 
 @gluon.jit
+def release(name: gl.constexpr) -> None:
+    """For a warp that has not yet used all that it loaded from the buffer. The copy engine can overtake such a load."""
+    ptx.fence_copy_engine()
+    arrive(name)
+
+
+@gluon.jit
 def initialize(warp: gl.tensor) -> None:
     ptx.declare_shared()
     arrivals = gl.where(warp < HAS_GATES, 1, gl.where(warp == HAS_GATES, 2, gl.where(warp < STATES_FREE, 8, 12)))
