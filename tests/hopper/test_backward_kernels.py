@@ -4,11 +4,12 @@ import itertools
 import math
 import re
 import subprocess
+import types
 
 import pytest
 import torch
 from compare import assert_same_bits
-from delta.cases import Kind, assert_same_results, offsets_of, peak_bytes
+from delta.cases import Kind, Tokens, assert_same_results, offsets_of, peak_bytes
 from delta.test_backward import assert_accurate, gradients, upstream
 
 triton = pytest.importorskip("triton")
@@ -21,6 +22,7 @@ from isodelta._delta.call import Call, GateForm  # noqa: E402
 from isodelta._delta.grads import Grads  # noqa: E402
 from isodelta._delta.hopper import driver, forward, shapes  # noqa: E402
 from isodelta._delta.hopper.backward import host, places  # noqa: E402
+from isodelta._delta.hopper.schedule import Batch  # noqa: E402
 
 RAW, HALF = call_with(normalize=False, fused=True), call_with(torch.float16, normalize=False)
 
@@ -98,6 +100,58 @@ def test_every_shape_and_cut_gives_the_same_bits(tuned, monkeypatch):
     for blocks, team_size, teams in itertools.product(host.PACE, (1, 2), (1, 3, 7, 15, 150)):
         force(monkeypatch, blocks, team_size, teams)
         assert_same_results(gradients(*arguments), expected)
+
+
+@pytest.mark.gpu
+def test_two_legs_give_the_same_bits(tuned, monkeypatch):
+    arguments = ragged(tuned, [700, 37, 0, 1, 64, 128, 300, 1290, 0, 129], 2, 4)
+    expected = gradients(*arguments)
+    monkeypatch.setattr(host, "slows_halfway", lambda *_: True)
+    for blocks, team_size, teams in itertools.product((2, 4), (1, 2), (2, 7, 15)):
+        force(monkeypatch, blocks, team_size, teams)
+        assert_same_results(gradients(*arguments), expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("v_heads", [16, 32])
+def test_a_long_sequence_has_the_bits_of_its_heads_alone(tuned, v_heads):
+    """So many streams go in two legs, and two of them do not."""
+    x, offsets, state, seeds = arguments = ragged(tuned, [17001], v_heads // 2, v_heads)
+    few = Tokens(x.q[:, :, :1], x.k[:, :, :1], *(t[:, :, :2] for t in x[2:]))
+    alone = gradients(few, offsets, state[:, :2], (seeds[0][:, :, :2], seeds[1][:, :2]))
+    corners = [t[tuple(map(slice, part.shape))] for t, part in zip(gradients(*arguments), alone, strict=True)]
+    assert_same_results(corners, alone)
+
+
+@pytest.mark.gpu
+def test_a_call_that_is_interrupted_between_its_launches_harms_no_other(tuned, monkeypatch):
+    """Its sweeps leave their flags raised, in memory that the next call gets as it is."""
+    first, second = (ragged(tuned, [4000], 2, 8) for _ in range(2))
+    expected, plan = gradients(*second), host._plan
+    torch.use_deterministic_algorithms(False)
+    plans.forget()
+    with monkeypatch.context() as patch:
+        patch.setattr(host, "_plan", lambda *x: plan(*x)._replace(launches=plan(*x).launches[:1]))
+        gradients(*first)
+    plans.forget()
+    assert_same_results(gradients(*second), expected)
+
+
+@pytest.mark.parametrize(
+    ("v_heads", "lengths", "blocks"),
+    [
+        (16, [32768], [[4], [2]]),
+        (32, [32768], [[2], [1]]),
+        (8, [32768], [[4]]),
+        (64, [32768], [[1]]),
+        (16, [2048], [[4]]),
+        (8, [32768] * 2, [[4]]),
+    ],
+)
+def test_only_few_long_streams_of_known_length_go_in_two_legs(v_heads, lengths, blocks):
+    batch = Batch(len(lengths), sum(lengths), v_heads, "packed", None, None)
+    legs = host._legs(types.SimpleNamespace(batch=batch, group=2), True, {1: 132, 2: 66, 4: 30})
+    assert [[shape.blocks for shape in chosen] for _, chosen in legs] == blocks
 
 
 @pytest.mark.gpu

@@ -228,8 +228,8 @@ def _run_copies(
 
 
 @gluon.jit
-def enter(turn: Turn, KERNEL: gl.constexpr, MAPS: gl.constexpr, BLOCKS: gl.constexpr) -> gl.tensor:
-    """Returns the warp's number once it may read the inputs."""
+def enter(turn: Turn, KERNEL: gl.constexpr, MAPS: gl.constexpr, BLOCKS: gl.constexpr, LEADS: gl.constexpr) -> gl.tensor:
+    """Returns the warp's number once it may read the inputs. Unless it LEADS, the next kernel may not start yet."""
     warp = ptx.warp()
     buffers.initialize(warp, BLOCKS)
     if warp == 1:
@@ -241,7 +241,8 @@ def enter(turn: Turn, KERNEL: gl.constexpr, MAPS: gl.constexpr, BLOCKS: gl.const
     # except that it must not end before the one that it follows.
     if turn.follows == 0:
         ptx.do("griddepcontrol.wait;")
-    ptx.do("griddepcontrol.launch_dependents;")
+    if LEADS:
+        ptx.do("griddepcontrol.launch_dependents;")
     ptx.do("barrier.cluster.wait.aligned;")  # also empties the L1 cache, so it comes before the first load
     return warp
 
@@ -275,7 +276,7 @@ def gated_delta_forward(
     """Each block has 16 warps. `group` is HV / H."""
     BLOCKS: gl.constexpr = CLUSTER if gates.channel_stride is None else KDA
     dtype: gl.constexpr = out.pointer.dtype.element_ty
-    warp = enter(turn, "gated_delta_forward", 4, BLOCKS)
+    warp = enter(turn, "gated_delta_forward", 4, BLOCKS, True)
     if batch.spans is not None and batch.offsets is not None:  # only the device knows how many there are
         batch = Batch(spans.count(batch.spans), *batch[1:])
     elif batch.initial_slots is not None and batch.offsets is not None:

@@ -300,6 +300,13 @@ def scale_row(address: gl.tensor, factor: gl.tensor) -> None:
 
 
 @gluon.jit
+def draw_ticket(counter: gl.tensor) -> gl.tensor:
+    """For one warp."""
+    text: gl.constexpr = "mov.u32 $0, 0; @$2 atom.global.add.u32 $0, [$1], 1;"
+    return uniform(gl.inline_asm_elementwise(text, "=&r,l,b", [counter, lane() == 0], gl.int32, False, 1))
+
+
+@gluon.jit
 def prefetch(pointer: gl.tensor, size: gl.constexpr) -> None:
     """Each thread brings its own bytes to L2."""
     for line in gl.static_range(0, size, 128):

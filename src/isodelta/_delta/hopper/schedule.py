@@ -22,6 +22,9 @@ PAD = gl.constexpr(4)  # tiles added to each stream's length: its state costs ti
 # What becomes of a sequence. The last two read no state: they start from zeros and from NaN.
 LIVE, PADDING, FAULTY = map(gl.constexpr, range(3))
 
+# Which tiles of each stream a launch takes: all, the first half, or the others.
+WHOLE, EARLY, LATE = map(gl.constexpr, range(3))
+
 
 class Indices(NamedTuple):
     pointer: Any
@@ -43,6 +46,7 @@ class Batch(NamedTuple):
     spans: Spans | None = None  # for the cache: which part of each sequence to compute, and where that lies
     parts: Indices | None = None  # `Call.spans`
     heads: Any = None  # if given, each sequence is one stream, and they take so many heads in turns
+    leg: Any = None  # WHOLE, EARLY or LATE
 
 
 class Stretch(NamedTuple):
@@ -103,10 +107,15 @@ def count_used(batch: Batch, slots: Slots) -> gl.tensor:
 
 
 @gluon.jit
+def _on_line(batch: Batch, tokens: gl.tensor) -> gl.tensor:
+    return tokens >> (6 if batch.leg is None else 6 + (batch.leg != WHOLE))
+
+
+@gluon.jit
 def survey(batch: Batch) -> gl.tuple:
     """How many sequences come before the first bad offset, and a bound on a stream's length on the line."""
     if batch.offsets is None:
-        return batch.sequences, ((batch.tokens + 63) >> 6) + PAD
+        return batch.sequences, _on_line(batch, batch.tokens - 1) + 1 + PAD
     else:
         sound, longest, base = batch.sequences, 0, 0
         while base < batch.sequences:
@@ -114,7 +123,7 @@ def survey(batch: Batch) -> gl.tuple:
             first, last = index(batch.offsets, s), index(batch.offsets, s + 1)
             bad = (first < 0) | (first > last) | (last > batch.tokens)
             sound = gl.minimum(sound, ptx.across_lanes("min", gl.where(bad, s, sound)))
-            longest = gl.maximum(longest, gl.where(bad, 0, (last >> 6) - (first >> 6)).to(gl.int32))
+            longest = gl.maximum(longest, gl.where(bad, 0, _on_line(batch, last) - _on_line(batch, first)).to(gl.int32))
             base += 32
         return sound, ptx.across_lanes("max", longest) + PAD
 
@@ -131,19 +140,23 @@ def offset(batch: Batch, sound: gl.tensor, sequence: gl.tensor) -> gl.tensor:
 @gluon.jit
 def extent(batch: Batch, sound: gl.tensor, sequence: gl.tensor) -> gl.tuple:
     """A sequence's first and last token."""
-    return _measure(batch, sound, sequence)[:2]
-
-
-@gluon.jit
-def _measure(batch: Batch, sound: gl.tensor, sequence: gl.tensor) -> gl.tuple:
-    """A sequence's first and last token, where its streams begin on the line, and the length of each there."""
     first, last = offset(batch, sound, sequence), offset(batch, sound, sequence + 1)
-    mark = (first >> 6) - (offset(batch, sound, 0) >> 6) + PAD * sequence
-    size = (last >> 6) - (first >> 6) + PAD
     if batch.parts is not None:
         first, last = first + index(batch.parts, 2 * sequence), first + index(batch.parts, 2 * sequence + 1)
     if batch.spans is not None:
         first, last = gl.load(field(batch.spans, sequence + 1, FIRST)), gl.load(field(batch.spans, sequence + 1, LAST))
+    return first, last
+
+
+@gluon.jit
+def _measure(batch: Batch, sound: gl.tensor, sequence: gl.tensor) -> gl.tuple:
+    """The leg's first and last token, where the sequence's streams begin on the line, and the length of each there."""
+    begin, end = _on_line(batch, offset(batch, sound, sequence)), _on_line(batch, offset(batch, sound, sequence + 1))
+    mark, size = begin - _on_line(batch, offset(batch, sound, 0)) + PAD * sequence, end - begin + PAD
+    first, last = extent(batch, sound, sequence)
+    if batch.leg is not None:
+        middle = first + 64 * (last - first >> 7)
+        first, last = gl.where(batch.leg == LATE, middle, first), gl.where(batch.leg == EARLY, middle, last)
     return first, last, batch.bundles * mark, size
 
 
@@ -162,7 +175,7 @@ def _locate(distance: gl.tensor, bundles: gl.tensor, size: gl.tensor, tiles: gl.
 def measure_line(batch: Batch) -> gl.tuple:
     """The count of sound sequences, and the lengths of the longest stream and of one bundle's streams together."""
     sound, longest = survey(batch)
-    tiles = (offset(batch, sound, batch.sequences) >> 6) - (offset(batch, sound, 0) >> 6)
+    tiles = _on_line(batch, offset(batch, sound, batch.sequences)) - _on_line(batch, offset(batch, sound, 0))
     return sound, longest, tiles + PAD * batch.sequences
 
 

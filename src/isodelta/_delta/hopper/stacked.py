@@ -67,16 +67,10 @@ def _diagonal(x: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def score(
-    k_at: gl.tensor,
-    q_at: gl.tensor,
-    gates: gl.tensor,
-    vectors: gl.tensor,
-    scale: gl.tensor,
-    dtype: gl.constexpr,
-    NORMALIZE: gl.constexpr,
+def measure(
+    k_at: gl.tensor, q_at: gl.tensor, gates: gl.tensor, dtype: gl.constexpr, NORMALIZE: gl.constexpr
 ) -> gl.tuple:
-    """As `prepare.score`."""
+    """K K^T and Q K^T, log2(1 / length) of q and of k, and the gates."""
     k, early, late = mma.locate(k_at), _load(k_at, q_at, 0, dtype), _load(k_at, q_at, 1, dtype)
     ptx.pin()
     short = mma.with_strip(early, k, 2)
@@ -89,7 +83,21 @@ def score(
     log_q = prepare.log_inverse_norm(gl.sum(_trade(squares, prepare.squares(late))[1], 1), NORMALIZE)
     loaded = prepare.load_gates(gates, tokens())
     kk, qk = _trade(beside(short, gl.zeros_like(short)), mma.finish(long, 0))
-    log_k = prepare.log_inverse_norm(_diagonal(kk), NORMALIZE)
+    return kk, qk, log_q, prepare.log_inverse_norm(_diagonal(kk), NORMALIZE), loaded
+
+
+@gluon.jit
+def score(
+    k_at: gl.tensor,
+    q_at: gl.tensor,
+    gates: gl.tensor,
+    vectors: gl.tensor,
+    scale: gl.tensor,
+    dtype: gl.constexpr,
+    NORMALIZE: gl.constexpr,
+) -> gl.tuple:
+    """As `prepare.score`."""
+    kk, qk, log_q, log_k, loaded = measure(k_at, q_at, gates, dtype, NORMALIZE)
     weights, rows, scales = prepare.find_scales(log_q, log_k, loaded, tokens(), vectors, scale, dtype, NORMALIZE)
     return (kk, qk) + weights, rows, scales
 
@@ -123,8 +131,8 @@ def _right_side(p: gl.tensor, j: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def finish(at: gl.tensor, p: gl.tensor, rows: gl.tuple, vectors: gl.tensor, dtype: gl.constexpr) -> None:
-    """As `prepare.finish`."""
+def solve(at: gl.tensor, p: gl.tensor, rows: gl.tuple, vectors: gl.tensor, dtype: gl.constexpr) -> gl.tuple:
+    """As `prepare.solve`, after `store_n`. N's place is then free."""
     ptx.sync_warpgroup()
     p, later = cut(p), ()
     update: gl.tuple = ()
@@ -136,6 +144,26 @@ def finish(at: gl.tensor, p: gl.tensor, rows: gl.tuple, vectors: gl.tensor, dtyp
         x, px = prepare.rescale(*_trade(early, late), j, rows, vectors, dtype)
         update, readout = (x,) + update, (px,) + readout
     ptx.sync_warpgroup()
+    return update, readout
+
+
+@gluon.jit
+def store_transposed(at: gl.tensor, strips: gl.tuple) -> None:
+    """The 16 x 16 blocks on and below the diagonal, row by row. One above it lands where a later store goes."""
+    lane, warp = ptx.lane(), own_block()
+    second, late = lane >> 3 & 1, 2 + (warp >> 1)
+    at += 16 * (lane & 7) + 16 * (lane & 16) + 128 * (warp & 1)
+    column = gl.where(second == 0, 2, 3 * (warp >> 1))
+    store_block(at + 256 * late * (late + 1) + 512 * column, _trade(strips[2], strips[3])[1], True)
+    row = (warp >> 1) + 2 * second
+    for j in gl.static_range(1, -1, -1):
+        store_block(at + 256 * row * (row + 1) + 512 * gl.minimum(j, row), strips[j], True)
+
+
+@gluon.jit
+def finish(at: gl.tensor, p: gl.tensor, rows: gl.tuple, vectors: gl.tensor, dtype: gl.constexpr) -> None:
+    """Turn N into the record's matrices."""
+    update, readout = solve(at, p, rows, vectors, dtype)
     lane = ptx.lane()
     at += 16 * (lane & 7) + 8 * (lane & 16) + record.EIGHT_ROWS * own_block()
     _store(at + record.panel(record.UPDATE, 0, 0), update, record.PANEL, record.panel(0, 1, 0))

@@ -93,13 +93,18 @@ def _store(pool: Pool, slot: gl.tensor, head: gl.tensor, half: gl.tensor, state:
 
 
 @gluon.jit
-def _handover(states: States, team: gl.tensor, half: gl.tensor) -> gl.tuple:
-    """The state that this team leaves for the next, in an order that suits the registers, and this warp's flag."""
-    base = states.handover + (team * gl.num_programs(1) + gl.program_id(1)) * HANDOVER_FLOATS
+def parked(base: gl.tensor, half: gl.tensor) -> gl.tensor:
+    """The pointers into a state that only chains read, in an order that suits the registers."""
     value, key, value_steps, key_steps = _own_elements(half)
-    pointers = base + (8 * value + key) + (8 * value_steps + 128 * (key_steps & ~7) + (key_steps & 1))
+    return base + (8 * value + key) + (8 * value_steps + 128 * (key_steps & ~7) + (key_steps & 1))
+
+
+@gluon.jit
+def _handover(states: States, team: gl.tensor, half: gl.tensor) -> gl.tuple:
+    """The state that this team leaves for the next, and this warp's flag."""
+    base = states.handover + (team * gl.num_programs(1) + gl.program_id(1)) * HANDOVER_FLOATS
     twin = gl.program_id(0) >> 1  # twins write the same values
-    return pointers, base + 128 * 128 + 2 * (8 * twin + 4 * half + own_block())
+    return parked(base, half), base + 128 * 128 + 2 * (8 * twin + 4 * half + own_block())
 
 
 @gluon.jit

@@ -1,4 +1,4 @@
-"""The kernel that follows the sweeps. Its blocks take the chunks of all key heads in turns.
+"""The kernel that follows the sweeps, as `progress` allows. Its blocks take the chunks of all key heads by ticket.
 
 Two warpgroups do the arithmetic of `chunk`. The third one's warps move data, and the last one finishes dg and dbeta,
 a token to a thread. Shared memory holds one value head, so each buffer is refilled as soon as its stage is over.
@@ -11,7 +11,7 @@ from triton.experimental.gluon import language as gl
 
 from isodelta._delta.gates import GATE_FLOOR
 from isodelta._delta.hopper import copies, prepare, ptx
-from isodelta._delta.hopper.backward import chunk, places
+from isodelta._delta.hopper.backward import chunk, places, progress
 from isodelta._delta.hopper.backward.places import (
     BLOCKS_FREE,
     BLOCKS_MADE,
@@ -22,6 +22,7 @@ from isodelta._delta.hopper.backward.places import (
     at,
 )
 from isodelta._delta.hopper.backward.products import HALF
+from isodelta._delta.hopper.backward.progress import Progress
 from isodelta._delta.hopper.backward.stages import BETA_FLOOR, floored
 from isodelta._delta.hopper.backward.sweeps import Kept, kept_offset, written_at
 from isodelta._delta.hopper.copies import Gates
@@ -46,6 +47,7 @@ class Work(NamedTuple):
     sound: Any
     heads: Any
     group: Any
+    report: Progress
 
 
 class Chunk(NamedTuple):
@@ -56,30 +58,43 @@ class Chunk(NamedTuple):
 
 
 @gluon.jit
-def _each_chunk(work: Work, visit: gl.constexpr, arguments: gl.tuple) -> None:
-    """Call `visit(turn, chunk, work, *arguments)` for this block's chunks."""
-    batch, turn, item = work.batch, 0, gl.program_id(0)
-    for sequence in range(work.sound):
-        first, last = offset(batch, work.sound, sequence), offset(batch, work.sound, sequence + 1)
-        items = ((last - first + 127) >> 7) * work.heads
-        batch_row = sequence if batch.offsets is None else 0
-        while item < items:
-            number = item // work.heads
-            start, head = first + 128 * number, item - number * work.heads
-            tile = Tile(batch_row, head, start - batch_row * batch.tokens, gl.minimum(last - start, 128), False)
-            visit(turn, Chunk(tile, first, sequence, number), work, *arguments)
-            turn, item = turn + 1, item + gl.num_programs(0)
-        item -= items
+def _ticket(turn: gl.tensor, work: Work, DRAWS: gl.constexpr) -> gl.tensor:
+    if DRAWS:
+        ticket = ptx.draw_ticket(work.report.tickets)
+        places.post_ticket(turn, ticket)
+        return ticket
+    else:
+        return places.read_ticket(turn)
 
 
 @gluon.jit
-def _count_chunks(work: Work) -> gl.tensor:
+def _each_chunk(work: Work, visit: gl.constexpr, arguments: gl.tuple, DRAWS: gl.constexpr = False) -> None:
+    """Call `visit(turn, chunk, work, *arguments)` for this block's chunks. One warp DRAWS the tickets for all."""
+    batch, turn, before = work.batch, gl.to_tensor(0), 0
+    ticket = _ticket(turn, work, DRAWS)
+    for sequence in range(work.sound):
+        first, last = offset(batch, work.sound, sequence), offset(batch, work.sound, sequence + 1)
+        chunks = (last - first + 127) >> 7
+        batch_row = sequence if batch.offsets is None else 0
+        while ticket < (before + chunks) * work.heads:
+            rank = ticket // work.heads
+            number, head = progress.outwards(rank - before, chunks), ticket - rank * work.heads
+            start = first + 128 * number
+            tile = Tile(batch_row, head, start - batch_row * batch.tokens, gl.minimum(last - start, 128), False)
+            visit(turn, Chunk(tile, first, sequence, number), work, *arguments)
+            turn += 1
+            ticket = _ticket(turn, work, DRAWS)
+        before += chunks
+
+
+@gluon.jit
+def _count_tickets(work: Work) -> gl.tensor:
     chunks = 0
     for base in range(0, work.sound, 32):
         sequence = gl.minimum(base + ptx.lane(), work.sound)
         length = offset(work.batch, work.sound, sequence + 1) - offset(work.batch, work.sound, sequence)
         chunks += ptx.across_lanes("add", gl.where(sequence < work.sound, (length + 127) >> 7, 0))
-    return ptx.uniform(gl.cdiv(chunks * work.heads - gl.program_id(0), gl.num_programs(0)))
+    return ptx.uniform(chunks * work.heads)
 
 
 @gluon.jit
@@ -89,8 +104,8 @@ def _value_tile(tile: Tile, work: Work, member: gl.tensor) -> Tile:
 
 @gluon.jit
 def _run_arithmetic(work: Work, own: gl.tensor, scale: gl.tensor, dtype: gl.constexpr, NORMALIZE: gl.constexpr) -> None:
-    step = 0
-    for turn in range(_count_chunks(work)):
+    step, turn, tickets = 0, gl.to_tensor(0), _count_tickets(work)
+    while places.read_ticket(turn) < tickets:
         d_q, d_k = gl.zeros([64, 128], gl.float32, BLOCK), gl.zeros([64, 128], gl.float32, BLOCK)
         for member in range(work.group):
             places.wait(HAS_GATES, step)
@@ -118,6 +133,7 @@ def _run_arithmetic(work: Work, own: gl.tensor, scale: gl.tensor, dtype: gl.cons
         places.release(places.K_FREE)
         chunk.project(d_k, keys, 1, last, places.D_V, NORMALIZE)
         places.arrive(places.D_K_MADE)
+        turn += 1
 
 
 @gluon.jit
@@ -153,6 +169,8 @@ def _feed(turn: gl.tensor, item: Chunk, work: Work, kept: Kept) -> None:
     """In the order in which the buffers come free."""
     for member in range(work.group):
         step, tile = turn * work.group + member, _value_tile(item.tile, work, member)
+        number = progress.first_chunk(item.first, item.sequence) + item.number
+        progress.await_chunk(work.report, number, tile.head, tile.rows)
         place = kept_offset(kept, item.first, item.sequence, item.number, tile.head)
         arrived = places.barrier(HAS_STATES)
         places.wait(STATES_FREE, step - 1)
@@ -300,20 +318,20 @@ def gated_delta_gradients(
     gates: Gates,
     batch: Batch,
     kept: Kept,
+    report: Progress,
     results: Results,
     group: gl.tensor,
     scale: gl.tensor,
     NORMALIZE: gl.constexpr,
 ) -> None:
-    """Each block has 16 warps."""
+    """Each block has 16 warps. It starts after the sweeps have, so the call's inputs are there."""
     warp = ptx.warp()
     places.initialize(warp)
     if warp == 1:
         for name in gl.static_range(7):
             ptx.do("prefetch.tensormap [$1];", ",l", (_map(name),))
-    ptx.do("griddepcontrol.wait;")
-    ptx.do("griddepcontrol.launch_dependents;")
-    work = Work(batch, ptx.uniform(measure_line(batch)[0]), kept.v_heads // group, group)
+    ptx.do("griddepcontrol.launch_dependents; fence.acq_rel.gpu;")  # the fence empties the L1 cache
+    work = Work(batch, ptx.uniform(measure_line(batch)[0]), kept.v_heads // group, group, report)
     if warp < 8:
         ptx.take_registers(232)
         _run_arithmetic(work, warp >> 2, scale, kept.states.dtype.element_ty, NORMALIZE)
@@ -322,7 +340,9 @@ def gated_delta_gradients(
         if warp == 8:
             _each_chunk(work, _store_results, ())
         elif warp == 9:
-            _each_chunk(work, _feed, (kept,))
+            _each_chunk(work, _feed, (kept,), True)
+            if gl.program_id(0) == 0:  # what follows waits only for this kernel
+                ptx.do("griddepcontrol.wait;")
         elif warp < 12:
             _each_chunk(work, _feed_gates, (gates, warp & 1))
         else:

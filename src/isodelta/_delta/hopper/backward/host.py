@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import itertools
 from typing import Any, NamedTuple
 
 import torch
@@ -12,10 +13,12 @@ from isodelta._delta.grads import Grads
 from isodelta._delta.hopper import driver, forward, shapes
 from isodelta._delta.hopper.backward import places
 from isodelta._delta.hopper.backward.gradients import Results, gated_delta_gradients
+from isodelta._delta.hopper.backward.progress import Progress
 from isodelta._delta.hopper.backward.sweeps import Kept, gated_delta_sweeps
 from isodelta._delta.hopper.driver import Pointer
 from isodelta._delta.hopper.forward import Form, as_pool, tile_map
 from isodelta._delta.hopper.kernel import Turn
+from isodelta._delta.hopper.schedule import EARLY, LATE, WHOLE
 from isodelta._delta.hopper.states import HANDOVER_FLOATS
 
 PACE = {1: (2.9, 2.95), 2: (1.43, 1.55), 4: (1.1, 1.1)}  # as in `shapes`
@@ -26,7 +29,7 @@ _Gradients = collections.namedtuple("_Gradients", gated_delta_gradients.arg_name
 class _Plan(NamedTuple):
     launches: tuple[driver.Launch, ...]
     scratch: int  # bytes
-    offsets: tuple[int, ...]  # in it, of U and of both kept states; the handover comes first
+    offsets: tuple[int, ...]  # in it, of all its parts but the handover, which comes first
 
 
 def backward(call: Call, grads: Grads) -> None:
@@ -63,29 +66,52 @@ def _gradients_program(variant: driver.Variant, device: int) -> driver.Program:
 def _plan(device: int, both: bool, *description: Any) -> _Plan:
     sweeps, gradients = arguments(*description)
     program = forward.program_of(driver.Variant.of(gated_delta_sweeps, sweeps), device, tuple(PACE))
-    batch, launches = sweeps.batch, []
-    sizes = (1 + both) * batch.bundles, 1 if batch.heads else sweeps.group, batch.tokens, batch.sequences
-    chosen = shapes.candidates(program.resident_clusters, *sizes, batch.offsets is not None, False, PACE)
-    for i, shape in enumerate(chosen):
-        bundles, teams = batch.bundles // shape.team_size, max(shape.teams, 2)
-        back = min(teams - teams // 2, bundles * batch.sequences) if both else teams
-        own = {"batch": batch._replace(bundles=bundles), "turn": Turn(shape.low, shape.high, i)}
-        launches.append(((shape.blocks, shape.team_size, teams), sweeps._replace(forward_teams=teams - back, **own)))
-    sweeping = driver.Launch(program, launches)
-    handover = 4 * HANDOVER_FLOATS.value * max(size * teams for (_, size, teams), _ in launches)
-    if not (both and batch.tokens):
-        return _Plan((sweeping,), handover, (0, 0, 0))
+    batch, legs = sweeps.batch, _legs(sweeps, both, program.resident_clusters)
+    sweeping = [_launch_of(sweeps, both, leg, shape, i) for leg, chosen in legs for i, shape in enumerate(chosen)]
+    launches = [driver.Launch(program, sweeping)]
 
-    tokens = batch.tokens * (batch.sequences if batch.offsets is None else 1)
-    chunks = tokens // 128 + batch.sequences
-    grid = min(program.resident_clusters[1], chunks * batch.bundles // sweeps.group), 1, 1
-    finishing = _gradients_program(driver.Variant.of(gated_delta_gradients, gradients), device)
-    written, kept = tokens * _others(batch.bundles, sweeps.group) * 128 * 2, chunks * batch.bundles * 128 * 128 * 2
-    return _Plan(
-        (sweeping, driver.Launch(finishing, [(grid, gradients)])),
-        handover + written + 2 * kept,
-        (handover, handover + written, handover + written + kept),
+    tokens = batch.tokens * (batch.sequences if batch.offsets is None else 1) if both else 0
+    chunks = (tokens // 128 + batch.sequences) * batch.bundles if tokens else 0  # of all value heads
+    if chunks:
+        finishing = _gradients_program(driver.Variant.of(gated_delta_gradients, gradients), device)
+        grid = min(program.resident_clusters[1], chunks // sweeps.group), 1, 1
+        launches.append(driver.Launch(finishing, [(grid, gradients)]))
+    *offsets, scratch = itertools.accumulate(
+        (
+            4 * HANDOVER_FLOATS.value * max(size * teams for (_, size, teams), _ in sweeping),
+            tokens * _others(batch.bundles, sweeps.group) * 128 * 2,  # U
+            *[chunks * 128 * 128 * 2] * 2,  # the kept states
+            (len(legs) - 1) * 2 * batch.sequences * batch.bundles * 128 * 128 * 4,  # those between the legs
+            chunks * 8 * 4,  # the flags
+            4,  # the tickets
+        )
     )
+    return _Plan(tuple(launches), scratch, tuple(offsets))
+
+
+def _legs(sweeps: Any, both: bool, clusters: dict[int, int]) -> list[tuple[int, list[shapes.Shape]]]:
+    """Each with the shapes to launch for it."""
+    batch = sweeps.batch
+    sizes = (1 + both) * batch.bundles, 1 if batch.heads else sweeps.group, batch.tokens, batch.sequences
+    chosen = shapes.candidates(clusters, *sizes, batch.offsets is not None, False, PACE)
+    shape, streams = chosen[0], batch.sequences * batch.bundles
+    if not (both and shape.blocks > 1 and slows_halfway(batch, shape, clusters[1])):
+        return [(WHOLE.value, chosen)]
+    leaner = shape._replace(blocks=shape.blocks // 2, teams=2 * streams // shape.team_size)
+    return [(EARLY.value, [shape]), (LATE.value, [leaner])]
+
+
+def slows_halfway(batch: Any, shape: shapes.Shape, processors: int) -> bool:
+    """If a few long streams hold the whole GPU in large clusters, smaller ones leave half of it to the gradients."""
+    equal = batch.offsets is None or batch.sequences == 1
+    return equal and batch.tokens > 16384 and 0.45 < batch.sequences * batch.bundles * shape.blocks / processors < 0.6
+
+
+def _launch_of(sweeps: Any, both: bool, leg: int, shape: shapes.Shape, follows: int) -> tuple[Any, Any]:
+    bundles, teams = sweeps.batch.bundles // shape.team_size, max(shape.teams, 2)
+    back = min(teams - teams // 2, bundles * sweeps.batch.sequences) if both else teams
+    batch, turn = sweeps.batch._replace(bundles=bundles, leg=leg), Turn(shape.low, shape.high, follows)
+    return (shape.blocks, shape.team_size, teams), sweeps._replace(batch=batch, turn=turn, forward_teams=teams - back)
 
 
 def _others(v_heads: int, group: int) -> int:
@@ -99,10 +125,12 @@ def arguments(results: tuple[Any, ...], forms: tuple[Any, ...], *options: Any) -
     k, q, v, d_out = (Form(Pointer(i, form[0]), *form[1:]) for i, form in enumerate(forms[:4]))
     named = [form and Form(Pointer(len(forms) + 1 + i, form[0]), *form[1:]) for i, form in enumerate(results)]
     d_q, d_k, d_v, *_, d_initial = named
-    written, *saved = (Pointer(len(forms) + 1 + len(results) + i, v.pointer.dtype) for i in range(3))
+    dtypes = *[v.pointer.dtype] * 3, torch.float32, torch.int32, torch.int32
+    written, *saved, flags, tickets = (Pointer(len(forms) + 1 + len(results) + i, x) for i, x in enumerate(dtypes))
     others = max(_others(v.shape[2], base.group), 1)  # a map cannot be empty
     u = Form(written, (*v.shape[:2], others, 128), (v.shape[1] * others * 128, others * 128, 128, 1))
     kept = Kept._make((*saved, v.shape[2]))
+    report = Progress(flags, tickets, 2 * (v.shape[0] * v.shape[1] // 128 + base.batch.sequences))
     states = base.states._replace(final=None)
     d_states = base.states._replace(initial=base.states.final, final=as_pool(d_initial))
 
@@ -113,7 +141,8 @@ def arguments(results: tuple[Any, ...], forms: tuple[Any, ...], *options: Any) -
     if base.batch.parts:
         base = base._replace(batch=base.batch._replace(tokens=v.shape[1] * v.shape[2], bundles=1, heads=v.shape[2]))
     last = base.group, base.scale, base.NORMALIZE
-    sweeps = *maps(64, k, q, v, d_out, d_v, d_q, d_k, u), base.gates, base.batch, states, d_states, kept, base.turn, 0
+    schedule = base.batch._replace(leg=WHOLE.value), states, d_states, kept, report, base.turn, 0
+    sweeps = *maps(64, k, q, v, d_out, d_v, d_q, d_k, u), base.gates, *schedule
     pointers = Results(*(x.pointer for x in named[:5]))
-    gradients = *maps(128, q, k, d_out, d_v, u, d_q, d_k), base.gates, base.batch, kept, pointers
+    gradients = *maps(128, q, k, d_out, d_v, u, d_q, d_k), base.gates, base.batch, kept, report, pointers
     return _Sweeps._make(sweeps + last), _Gradients._make(gradients + last)

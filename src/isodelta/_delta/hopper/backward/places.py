@@ -17,7 +17,8 @@ NORMS = gl.constexpr(GATES + 1024)  # log2(1 / |q|) for each token, then the sam
 COLUMNS = gl.constexpr(NORMS + 1024)
 TOTALS = gl.constexpr(COLUMNS + 512)  # the warps that finish the gates exchange these
 _BARRIERS = gl.constexpr(TOTALS + 128)
-SIZE = gl.constexpr(_BARRIERS + 128)
+_TICKETS = gl.constexpr(_BARRIERS + 128)  # two take turns, each after a barrier of its own
+SIZE = gl.constexpr(_TICKETS + 32)
 
 # Once they have been read, dO's and dV's tiles make way for three blocks of 64 x 64 and for sums. Each warp overwrites
 # only the rows that it has read itself.
@@ -67,9 +68,26 @@ def release(name: gl.constexpr) -> None:
 
 
 @gluon.jit
+def post_ticket(turn: gl.tensor, ticket: gl.tensor) -> None:
+    """Once the last turn's loads have started, by when all warps have read the ticket before that."""
+    place = at(_TICKETS) + 16 * (turn & 1)
+    ptx.do_once("st.shared.b32 [$1 + 8], $2;", ",r,r", (place, ticket))
+    ptx.arrive(place)
+
+
+@gluon.jit
+def read_ticket(turn: gl.tensor) -> gl.tensor:
+    place = at(_TICKETS) + 16 * (turn & 1)
+    ptx.wait(place, turn >> 1 & 1)
+    return ptx.uniform(gl.inline_asm_elementwise("ld.shared.b32 $0, [$1 + 8];", "=r,r", [place], gl.int32, False, 1))
+
+
+@gluon.jit
 def initialize(warp: gl.tensor) -> None:
     ptx.declare_shared()
     arrivals = gl.where(warp < HAS_GATES, 1, gl.where(warp == HAS_GATES, 2, gl.where(warp < STATES_FREE, 8, 12)))
     ptx.init_barrier(at(_BARRIERS + 8 * warp), arrivals)
+    if warp < 2:
+        ptx.init_barrier(at(_TICKETS + 16 * warp), 1)
     ptx.fence_copy_engine()
     ptx.do("bar.sync 5, 512;")

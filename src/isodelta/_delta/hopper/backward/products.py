@@ -4,7 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from isodelta._delta.hopper import mma, ptx
-from isodelta._delta.hopper.fragments import BLOCK, MATRIX, cut, glue, own_block, store_block
+from isodelta._delta.hopper.fragments import BLOCK, MATRIX, cut, glue
 from isodelta._delta.hopper.mma import descriptor, registers
 
 HALF = gl.constexpr(2 * MATRIX)  # bytes from a chunk's first 64 channels to its others
@@ -102,15 +102,6 @@ def store_state(pointer: gl.tensor, wanted: gl.tensor, s: gl.tensor) -> None:
         gl.inline_asm_elementwise(text, "=r,=r,=r,=r,r,r,r,r" + ",l" * 8 + ",r" * 8, operands, s.dtype, False, 8)
 
 
-@gluon.jit
-def store_triangle(at: gl.tensor, strips: gl.tuple) -> None:
-    """The blocks on and below the diagonal, row by row, each transposed."""
-    lane, own = ptx.lane(), own_block()
-    at += 16 * (lane & 15) + 16 * (lane & 16) + 256 * own * (own + 1)
-    for j in gl.static_range(3, -1, -1):  # a block above the diagonal lands on the diagonal's, which is stored later
-        store_block(at + 512 * gl.minimum(j, own), strips[j], True)
-
-
 @gluon.constexpr_function
 def _triangles_group(dtype: gl.dtype) -> str:
     # Each instruction is (first strip of the sums, strips of the sums, row and column of the first block).
@@ -130,7 +121,7 @@ def _triangles_group(dtype: gl.dtype) -> str:
 
 @gluon.jit
 def with_triangles(a: gl.tensor, b: gl.tensor, triangles: gl.tensor) -> gl.tuple:
-    """a m + b n, for two triangles that `store_triangle` put one after the other.
+    """a m + b n, for two triangles that `stacked.store_transposed` put one after the other.
 
     Instructions of different widths may not share their sums, so the blocks without a neighbour have their own.
     """

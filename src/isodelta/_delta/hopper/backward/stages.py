@@ -14,12 +14,11 @@ In fp16, where a small beta would push dv out of range, the sweep back leaves dv
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from isodelta._delta.hopper import chain, inverse, mma, prepare, ptx, record
+from isodelta._delta.hopper import chain, inverse, mma, prepare, ptx, record, stacked
 from isodelta._delta.hopper.backward import products
 from isodelta._delta.hopper.fragments import (
     ROWS,
     cut,
-    load_rows,
     load_transposed,
     load_vector,
     narrow,
@@ -33,7 +32,7 @@ from isodelta._delta.rounding import dither
 BETA_FLOOR = gl.constexpr(2.0**-50)
 
 _WRITE_BACK = gl.constexpr(2 * products.TRIANGLE)  # in a record, where the sweep back finds `write`
-_EXPONENTS, _COLUMNS, _READOUT_COLUMNS = (gl.constexpr(256 * i) for i in range(3))  # as `prepare` reads them
+_EXPONENTS, _COLUMNS = gl.constexpr(0), gl.constexpr(256)  # as `prepare` reads them
 
 
 @gluon.jit
@@ -42,19 +41,12 @@ def floored(beta: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _load_gates(gates: gl.tensor) -> gl.tuple:
-    total, beta, last = prepare.load_gates(gates, gl.arange(0, 64, ROWS))
-    return total, floored(beta), last
-
-
-@gluon.jit
-def _measure_keys(kk: gl.tensor, gates: gl.tuple, NORMALIZE: gl.constexpr) -> gl.tuple:
-    """log2(1 / |k|), the length of the key that the rule sees, and k_scale, write and decay."""
+def _scale_keys(log_k: gl.tensor, gates: gl.tuple, NORMALIZE: gl.constexpr) -> gl.tuple:
+    """From log2(1 / |k|): the length of the key that the rule sees, and k_scale, write and decay."""
     total, beta, last = gates
-    log_k = prepare.log_inverse_norm(prepare.own_diagonal(kk), NORMALIZE)
     log_read, length = (log_k, 1.0) if NORMALIZE else (0.0, gl.exp2(-log_k))
     write, power = beta * gl.exp2(last - total + log_read), 0.0  # no key is rescaled
-    return log_k, length, (-gl.exp2(total + log_read), write, gl.exp2(last), power)
+    return length, (-gl.exp2(total + log_read), write, gl.exp2(last), power)
 
 
 @gluon.jit
@@ -70,10 +62,10 @@ def score_forward(
     """As `prepare.score`. Y is inverted directly, with the strength on its columns: a tiny beta would not survive X."""
     kk = mma.gram(mma.locate(k_at), dtype)
     ptx.pin()
-    gates = _load_gates(gates_at)
-    total, beta, _ = gates
-    kk = mma.finish(kk, 0)
-    log_k, length, scales = _measure_keys(kk, gates, NORMALIZE)
+    total, beta, last = prepare.load_gates(gates_at, gl.arange(0, 64, ROWS))
+    beta, kk = floored(beta), mma.finish(kk, 0)
+    log_k = prepare.log_inverse_norm(prepare.own_diagonal(kk), NORMALIZE)
+    length, scales = _scale_keys(log_k, (total, beta, last), NORMALIZE)
     store_vector(vectors + _EXPONENTS, total - log_k - ptx.log2(beta * length * length))
     if not NORMALIZE:
         store_vector(vectors + _COLUMNS, gl.exp2(log_k))
@@ -114,29 +106,22 @@ def score_back(
     dtype: gl.constexpr,
     NORMALIZE: gl.constexpr,
 ) -> gl.tuple:
-    """As `prepare.score`, with Y in the place of `update`."""
-    k, queries = mma.locate(k_at), load_rows(q_at, dtype)
-    ptx.pin()
-    kk, qk = mma.gram(k, dtype), mma.with_rows(queries, k)
-    ptx.pin()
-    log_q = prepare.log_inverse_norm(gl.sum(prepare.squares(queries), 1), NORMALIZE)
-    gates = _load_gates(gates_at)
-    total, beta, _ = gates
-    kk = mma.finish(kk, 1)
+    """As `stacked.score`, with Y in the place of `update`."""
+    kk, qk, log_q, log_k, gates = stacked.measure(k_at, q_at, gates_at, dtype, NORMALIZE)
+    total, beta, token = gates[0], floored(gates[1]), stacked.tokens()
     share = beta if dtype == gl.bfloat16 else gl.full_like(beta, 1.0)  # of the strength, in what the sweep leaves
-    log_k, length, key_scales = _measure_keys(kk, (total, share, gates[2]), NORMALIZE)
+    length, key_scales = _scale_keys(log_k, (total, share, gates[2]), NORMALIZE)
     k_scale, write, decay, power = key_scales
     if dtype == gl.float16:
         k_scale *= beta
     columns = share * length
-    store_vector(vectors + _EXPONENTS, total - log_k)
-    store_vector(vectors + _COLUMNS, columns)
-    store_vector(vectors + _READOUT_COLUMNS, columns * scale)
+    store_vector(vectors + _EXPONENTS, total - log_k, token)
+    prepare.store_columns(vectors, columns, scale, token)
     log_row = log_k + ptx.log2(beta * length * length + 1e-12)
     # The dither is shrunk until it leaves the diagonal at exactly 1.
-    y_rows = gl.exp2(0.75 * dither(gl.arange(0, 64, ROWS), dtype) - ptx.log2(columns))[:, None]
+    y_rows = gl.exp2(0.75 * dither(token, dtype) - ptx.log2(columns))[:, None]
     q_scale, readout_rows = (gl.exp2(total + log_q), 1.0) if NORMALIZE else (gl.exp2(total), gl.exp2(-log_q)[:, None])
-    scores = kk, mma.finish(qk, 0), total + log_row, gl.exp2(log_q - log_row)
+    scores = kk, qk, total + log_row, gl.exp2(log_q - log_row)
     return scores, (y_rows, readout_rows), (k_scale, scale * q_scale, decay, power), write
 
 
@@ -146,14 +131,12 @@ def record_back(
 ) -> None:
     scores, rows, scales, write = scored
     n, p = prepare.weigh(scores, vectors)
-    inverse.store(at, n)
-    prepare.store_scales(at, scales, gl.bfloat16)
-    store_vector(at + _WRITE_BACK, write)
-    ptx.sync_warpgroup()
-    y, readout = prepare.solve(at, warp & 3, p, rows, vectors, dtype)
-    ptx.sync_warpgroup()
-    products.store_triangle(at, y)
-    products.store_triangle(at + products.TRIANGLE, readout)
+    stacked.store_n(at, n)
+    prepare.store_scales(at, scales, gl.bfloat16, stacked.tokens())
+    store_vector(at + _WRITE_BACK, write, stacked.tokens())
+    y, readout = stacked.solve(at, p, rows, vectors, dtype)
+    stacked.store_transposed(at, y)
+    stacked.store_transposed(at + products.TRIANGLE, readout)
 
 
 # As in `chain`, each step has a lean order for a block with two chains, and a fast one that leaves its last product

@@ -1,6 +1,7 @@
 """The kernel of both sweeps. It has the forward's shapes of cluster, buffers and schedule; see `kernel`.
 
-The first teams share the sweep forward, and the others the sweep back.
+The first teams share the sweep forward, and the others the sweep back. They may go in two legs, each a launch with its
+own shape: until the sweeps meet, `gradients` cannot use any SM that they spare.
 """
 
 from typing import Any, NamedTuple
@@ -9,12 +10,15 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from isodelta._delta.hopper import buffers, copies, kernel, mma, ptx
-from isodelta._delta.hopper.backward import products, stages
+from isodelta._delta.hopper.backward import products, progress, stages
+from isodelta._delta.hopper.backward.progress import PERIOD, Progress
 from isodelta._delta.hopper.buffers import READY, STORED, WRITTEN
 from isodelta._delta.hopper.copies import Gates
 from isodelta._delta.hopper.fragments import narrow
 from isodelta._delta.hopper.kernel import Turn
 from isodelta._delta.hopper.schedule import (
+    EARLY,
+    LATE,
     Batch,
     Stretch,
     Tile,
@@ -23,7 +27,7 @@ from isodelta._delta.hopper.schedule import (
     measure_line,
     next_piece,
 )
-from isodelta._delta.hopper.states import States, load_state, store_state
+from isodelta._delta.hopper.states import States, load_state, parked, store_state
 
 _KERNEL = gl.constexpr("gated_delta_sweeps")
 _V, _D_OUT, _D_V, _D_Q, _D_K, _U = map(gl.constexpr, range(2, 8))  # the tensor maps after KEYS and QUERIES
@@ -34,13 +38,13 @@ class Kept(NamedTuple):
 
     states: Any
     d_states: Any
+    halfway: Any  # [N, 2, HV]: both sweeps' fp32 states between the legs
     v_heads: Any
 
 
 @gluon.jit
 def kept_offset(kept: Kept, first: gl.tensor, sequence: gl.tensor, chunk: gl.tensor, head: gl.tensor) -> gl.tensor:
-    """`first` is the sequence's first token. Rounding it down wastes less than a chunk for each sequence."""
-    return (((first >> 7) + sequence + chunk).to(gl.int64) * kept.v_heads + head) * (128 * 128)
+    return ((progress.first_chunk(first, sequence) + chunk).to(gl.int64) * kept.v_heads + head) * (128 * 128)
 
 
 @gluon.jit
@@ -73,16 +77,42 @@ def _next_piece(stretch: Stretch, back: gl.tensor, cursor: gl.tuple) -> gl.tuple
 
 
 @gluon.jit
-def _each_tile(stretch: Stretch, back: gl.tensor, visit: gl.constexpr, arguments: gl.tuple) -> None:
+def _each_tile(
+    stretch: Stretch,
+    back: gl.tensor,
+    visit: gl.constexpr,
+    arguments: gl.tuple,
+    report: Progress | None = None,
+    BLOCKS: gl.constexpr = None,
+) -> None:
+    """As `schedule.each_tile`. The warp that stores the tiles also has to `report` them."""
     t, cursor = 0, stretch.cursor
     while cursor[2] > stretch.low:
         piece, cursor, first, last, number = _next_piece(stretch, back, cursor)
         batch_row = piece.sequence if stretch.batch.offsets is None else 0
         start = first + 64 * number
-        for _ in range(piece.start, piece.end, 64):
+        for token in range(piece.start, piece.end, 64):
             rows = gl.minimum(last - start, 64)
             visit(t, Tile(batch_row, piece.head, start - batch_row * stretch.batch.tokens, rows, False), *arguments)
+            if report is not None and (stretch.batch.leg != EARLY) & (piece.end - token - 1 >> 6 & PERIOD - 1 == 0):
+                progress.settle()
+                latest = gl.maximum(token - 64 * (PERIOD - 1), piece.start), token + 1
+                progress.mark(report, piece, (first, last), back, latest, True, BLOCKS)
             t, start = t + 1, start + gl.where(back, -64, 64)
+
+
+@gluon.jit
+def _reset_flags(stretch: Stretch, back: gl.tensor, report: Progress, BLOCKS: gl.constexpr) -> None:
+    """An early leg raises them at once, since it ends before they are read."""
+    cursor = stretch.cursor
+    while cursor[2] > stretch.low:
+        piece, cursor, first, last, _ = _next_piece(stretch, back, cursor)
+        progress.mark(report, piece, (first, last), back, (piece.start, piece.end), stretch.batch.leg == EARLY, BLOCKS)
+
+
+@gluon.jit
+def _halfway(kept: Kept, sequence: gl.tensor, head: gl.tensor, half: gl.tensor, BACK: gl.constexpr) -> gl.tensor:
+    return parked(kept.halfway + ((2 * sequence + BACK) * kept.v_heads + head) * (128 * 128), half)
 
 
 @gluon.jit
@@ -111,7 +141,10 @@ def _run_chain(
         begin, end = ptx.uniform(end), ptx.uniform(end + ((piece.end - piece.start + 63) >> 6))
         number, final = ptx.uniform(number), ptx.uniform((last - first - 1) >> 6)
         first, sequence, head = ptx.uniform(first), ptx.uniform(piece.sequence), ptx.uniform(piece.head)
-        state = load_state(states, stretch, piece, half)
+        if (stretch.batch.leg == LATE) & (not piece.resumes):
+            state = ptx.load_global(_halfway(kept, sequence, head, half, BACK), True)
+        else:
+            state = load_state(states, stretch, piece, half)
         if begin < end:
             if BLOCKS > 1:
                 ahead = _load_ahead(begin, half, dtype, BACK, BLOCKS)
@@ -133,7 +166,10 @@ def _run_chain(
                 state = mma.finish(state, 0)
                 buffers.release(t, BLOCKS)
                 number += -1 if BACK else 1
-        store_state(states, stretch, piece, half, state)
+        if (stretch.batch.leg == EARLY) & (not piece.pauses):
+            ptx.store_global(_halfway(kept, sequence, head, half, BACK), state, True)
+        else:
+            store_state(states, stretch, piece, half, state)
 
 
 @gluon.jit
@@ -157,6 +193,7 @@ def _run_copies(
     back: gl.tensor,
     both: gl.tensor,
     gates: Gates,
+    report: Progress,
     group: gl.tensor,
     BLOCKS: gl.constexpr,
 ) -> None:
@@ -166,10 +203,13 @@ def _run_copies(
         copies.share_records(stretch.tiles, gl.bfloat16, BLOCKS)
     elif (warp == 14) & copies.chains(BLOCKS):
         _each_tile(stretch, back, copies.feed_values, (BLOCKS, gl.where(back, _map(_D_OUT), _map(_V))))
-    elif (warp == 15) & copies.chains(BLOCKS):
-        if both:
-            _each_tile(stretch, back, _store_result, (back, group, BLOCKS))
-        else:
+    elif warp == 15:
+        if both & copies.chains(BLOCKS):
+            _reset_flags(stretch, back, report, BLOCKS)
+        progress.let_start(report)
+        if both & copies.chains(BLOCKS):
+            _each_tile(stretch, back, _store_result, (back, group, BLOCKS), report, BLOCKS)
+        elif copies.chains(BLOCKS):
             for t in range(stretch.tiles):
                 _skip_store(t, BLOCKS)
 
@@ -189,6 +229,7 @@ def gated_delta_sweeps(
     states: States,
     d_states: States,
     kept: Kept,
+    report: Progress,
     turn: Turn,
     forward_teams: gl.tensor,
     group: gl.tensor,
@@ -201,7 +242,7 @@ def gated_delta_sweeps(
     Without `forward_teams` nothing but that is written.
     """
     dtype: gl.constexpr = kept.states.dtype.element_ty
-    warp = kernel.enter(turn, _KERNEL, 8, BLOCKS)
+    warp = kernel.enter(turn, _KERNEL, 8, BLOCKS, False)
     sound, longest, length = measure_line(batch)
     runs = (longest > turn.low * length) & (longest <= turn.high * length)
 
@@ -230,5 +271,7 @@ def gated_delta_sweeps(
                 )
         else:
             ptx.yield_registers(_registers(BLOCKS)[2])
-            _run_copies(warp, stretch, back, both, gates, group, BLOCKS)
+            _run_copies(warp, stretch, back, both, gates, report, group, BLOCKS)
+    elif warp == 15:
+        progress.let_start(report)
     kernel.leave(warp, BLOCKS)

@@ -57,7 +57,7 @@ def _feed(job_list: gl.tensor, scratch: gl.tensor, v_heads: gl.tensor, group: gl
     """
     t, ticket, count = 0, gl.program_id(0), ptx.uniform(gl.load(job_list + 1))
     if ticket >= free:
-        ticket = jobs.next_ticket(job_list)
+        ticket = ptx.draw_ticket(job_list)
     while ticket < count:
         job = jobs.read(job_list, ticket)
         end = (job.length + 63) >> 6
@@ -67,7 +67,7 @@ def _feed(job_list: gl.tensor, scratch: gl.tensor, v_heads: gl.tensor, group: gl
             _hand_out(t, ticket)
             _request(t, job, tile, prepared, group)
             t += 1
-        ticket = jobs.next_ticket(job_list)
+        ticket = ptx.draw_ticket(job_list)
     _hand_out(t, -1)
     ptx.arrive(_barrier(_LOADED, t))
 

@@ -102,10 +102,3 @@ def read(jobs: gl.tensor, ticket: gl.tensor) -> Job:
     for i in gl.static_range(WIDTH):
         fields += (ptx.uniform(gl.load(jobs + WIDTH * (1 + ticket) + i)),)
     return Job(*fields)
-
-
-@gluon.jit
-def next_ticket(jobs: gl.tensor) -> gl.tensor:
-    """For one warp."""
-    text: gl.constexpr = "mov.u32 $0, 0; @$2 atom.global.add.u32 $0, [$1], 1;"
-    return ptx.uniform(gl.inline_asm_elementwise(text, "=&r,l,b", [jobs, ptx.lane() == 0], gl.int32, False, 1))
