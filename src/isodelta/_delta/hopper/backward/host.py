@@ -71,7 +71,7 @@ def _plan(device: int, both: bool, *description: Any) -> _Plan:
     launches = [driver.Launch(program, sweeping)]
 
     tokens = batch.tokens * (batch.sequences if batch.offsets is None else 1) if both else 0
-    chunks = (tokens // 128 + batch.sequences) * batch.bundles if tokens else 0  # of all value heads
+    chunks = sweeps.report.tiles_stride // 2 * batch.bundles if tokens else 0  # of all value heads
     if chunks:
         finishing = _gradients_program(driver.Variant.of(gated_delta_gradients, gradients), device)
         grid = min(program.resident_clusters[1], chunks // sweeps.group), 1, 1
