@@ -23,6 +23,7 @@ WRONG_CACHES = [
     *[("v_heads", 3), ("key_dim", 257), ("value_dim", 513), ("conv_width", 1), ("conv_width", 9), ("max_drafts", 33)],
     *[("dtype", torch.float64), ("device", None), ("device", "mps"), ("rule", "gla"), ("format", 1), ("format", "x")],
     ("device", "gpu"),
+    ("v_heads", 2**21),
     ("format", StateCache(**SIZES | {"dtype": torch.bfloat16}).format),
     ("storage", memory(*SHAPE[:3], SHAPE[3] - 128)),
     ("storage", memory(*SHAPE[1:])),

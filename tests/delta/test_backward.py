@@ -311,6 +311,17 @@ def test_activations_of_more_than_2_to_the_31_elements():
     assert_same_results(tokens.cut(start, None), alone[:5])
 
 
+@pytest.mark.parametrize("stride", [2**39 - 16, 2**39])
+def test_a_lone_token_with_a_huge_stride(kind, stride):
+    """A tensor map starts up to 128 tokens before its tensor, which here is below address zero."""
+    x, state = kind.tokens(1), kind.states(1)
+    d_out, d_final = upstream(x, state)
+    *far, far_d_out = (t.as_strided(t.shape, (0, stride, *t.stride()[2:])) for t in (*x, d_out))
+    assert_same_results(run(Tokens(*far), None, state), run(x, None, state))
+    expected = gradients(x, None, state, (d_out, d_final))
+    assert_same_results(gradients(Tokens(*far), None, state, (far_d_out, d_final)), expected)
+
+
 def test_compiled_and_checkpointed(kind):
     x, state = kind.tokens(100), kind.states(2)
     arguments = (x, [0, 30, 100], state, upstream(x, state))

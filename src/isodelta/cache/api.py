@@ -88,6 +88,7 @@ class StateCache:
         if format is not None:
             validate.format(format, self.format)
         shape = (layers, num_slots, heads, ops.geometry_of(self.format).size)
+        validate.block(shape[3], heads, v_heads)
         if storage is None:
             with torch.inference_mode(False):
                 storage = torch.zeros(shape, dtype=torch.uint8, device=device)

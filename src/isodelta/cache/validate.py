@@ -9,6 +9,7 @@ from isodelta._delta import history
 from isodelta._delta.validate import MAX_KEY_DIM, MAX_VALUE_DIM
 
 MAX_DRAFTS = 32
+MAX_BLOCK = 2**31 - 1  # bytes: the kernels' offsets within a key head's block have 32 bits
 
 
 def count(name: str, value: object, least: int, most: int | None = None) -> None:
@@ -66,6 +67,14 @@ def format(given: str, own: str) -> None:
         raise ValueError(
             f"format is {given!r}; it must be this cache's, {own!r}, and differs in"
             f" {', '.join(differing) or 'its form'}. Move histories between formats with state() and load()"
+        )
+
+
+def block(size: int, heads: int, v_heads: int) -> None:
+    if size > MAX_BLOCK:
+        raise ValueError(
+            f"v_heads is {v_heads}, so each of {heads} key heads would take {size / 2**30:.1f} GiB of a slot; it must"
+            " take less than 2. Repeat q and k, and raise heads"
         )
 
 
