@@ -311,9 +311,9 @@ def test_activations_of_more_than_2_to_the_31_elements():
     assert_same_results(tokens.cut(start, None), alone[:5])
 
 
-@pytest.mark.parametrize("stride", [2**39 - 16, 2**39])
+@pytest.mark.parametrize("stride", [2**24, 2**39 - 16, 2**39])
 def test_a_lone_token_with_a_huge_stride(kind, stride):
-    """A tensor map starts up to 128 tokens before its tensor, which here is below address zero."""
+    """A tensor map starts up to 128 tokens before its tensor, and must not start below address zero."""
     x, state = kind.tokens(1), kind.states(1)
     d_out, d_final = upstream(x, state)
     *far, far_d_out = (t.as_strided(t.shape, (0, stride, *t.stride()[2:])) for t in (*x, d_out))

@@ -26,6 +26,8 @@ class Form(NamedTuple):
     strides: tuple[int, ...]
 
 
+# The driver refuses an address below zero, and a map starts up to 128 tokens before its tensor: at this stride, 4 GiB.
+_TOKEN_STRIDE = 2**24
 _Arguments = collections.namedtuple("_Arguments", gated_delta_forward.arg_names[:-1])  # type: ignore[misc]
 
 
@@ -52,13 +54,14 @@ def _forward_otherwise(call: Call) -> None:
 
 def aligned(call: Call) -> Call:
     rows = {name: getattr(call, name) for name in ("k", "q", "v", "out", "g")[: 4 + call.per_channel]}
-    unfit = {name: x for name, x in rows.items() if not _mappable(x.stride()) or x.data_ptr() % 16}
+    unfit = {name: x for name, x in rows.items() if not _mappable(x.shape, x.stride()) or x.data_ptr() % 16}
     return dataclasses.replace(call, **{n: x.clone(memory_format=torch.contiguous_format) for n, x in unfit.items()})
 
 
-def _mappable(strides: tuple[int, ...]) -> bool:
+def _mappable(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
     batch, token, head, channel = strides
-    return channel == 1 and (batch | token | head) % 8 == 0 and max(strides) < MAP_STRIDE
+    near = token <= max(_TOKEN_STRIDE, shape[2] * shape[3])
+    return near and channel == 1 and (batch | token | head) % 8 == 0 and max(strides) < MAP_STRIDE
 
 
 def tensors_of(call: Call) -> tuple[Tensor | None, ...]:
@@ -86,7 +89,7 @@ def program_of(variant: driver.Variant, device: int, kinds: tuple[int, ...]) -> 
 def _plan(device: int, largest: int | None, *description: Any) -> tuple[driver.Launch, int] | None:
     """The launch and its scratch in 16-bit elements, if the call can run as it is. A model's layers share one."""
     base = arguments(*description)
-    if base.batch.sequences == 0 or not all(len(x) < 4 or _mappable(x) for _, _, x in description[0][:5]):
+    if base.batch.sequences == 0 or not all(len(x[1]) < 4 or _mappable(*x[1:]) for x in description[0][:5]):
         return None
     return plan_for(base, device, largest)
 
